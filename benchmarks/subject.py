@@ -8,7 +8,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch._dynamo  # every compiler needs it, so its import counts for none
 
 from benchmarks.check import Sample
 from benchmarks.workloads import WORKLOADS

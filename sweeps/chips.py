@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
+from firesteel.cache.store import Cache
 from firesteel.ir.program import Kernel
 from firesteel.runtime.builds import Job, build_all
-from firesteel.runtime.cache import Cache
 from firesteel.settings import cache_folder
 from firesteel.targets.cpu.build import Chip, host_chip
 from firesteel.targets.cpu.target import CpuTarget
@@ -48,7 +48,7 @@ def forced(vectors: str) -> Iterator[list[Kernel]]:
     """Emit for another chip's vectors. Gives the list of the kernels that are emitted."""
     kernels: list[Kernel] = []
 
-    def emit(target: CpuTarget, kernel: Kernel, name: str) -> Code:
+    def emit(target: CpuTarget, kernel: Kernel, name: str, is_batch: bool) -> Code:
         kernels.append(kernel)
         told, usable = (replace(target.chip, features=each) for each in VECTORS[vectors])
         return replace(_emit(replace(target, chip=told), kernel, name), chip=usable)
@@ -60,7 +60,7 @@ def forced(vectors: str) -> Iterator[list[Kernel]]:
 def cross_build(kernels: Sequence[Kernel]) -> str | None:
     """Build for every platform. Says what is wrong, if anything is."""
     for platform, chip in PLATFORMS.items():
-        codes = [_emit(CpuTarget(chip), kernel, "kernel") for kernel in kernels]
+        codes = [_emit(CpuTarget(chip, threads=2), kernel, "kernel") for kernel in kernels]
         jobs = [
             Job(code.builder, source, chip, code.toolchain)
             for code in codes

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from firesteel.runtime import tensors
+from firesteel.compat import private
 
 _PAGE = mmap.PAGESIZE
 _NO_ACCESS = 0
@@ -46,7 +46,7 @@ class Guarded:
     @contextmanager
     def for_kernels(self) -> Iterator[None]:
         """What is compiled in this context allocates its buffers here."""
-        with mock.patch.dict(tensors.ALLOCATE, cpu=self.allocate):
+        with mock.patch.object(private, "empty_strided_cpu", self.allocate):
             yield
 
 

@@ -9,12 +9,16 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._python_dispatch import _disable_current_modes
 
 import firesteel
-from firesteel.frontend.autograd import AtenGraph, Boxed, compile_with_autograd
-from firesteel.frontend.pipeline import compile_aten
-from firesteel.runtime.tensors import conform
+from firesteel.cache.store import Cache
+from firesteel.capture.aot import compile_with_autograd
+from firesteel.capture.reader import read_graph
+from firesteel.driver.pipeline import Pipeline
 from firesteel.settings import Settings
+from firesteel.targets.target import Run
+from firesteel.targets.tensors import conform
 
 Function = Callable[..., Sequence[torch.Tensor]]
 BACKWARD = "backward "  # before the name of a library call that only a gradient needs
@@ -31,14 +35,22 @@ class Work:
 def direct(function: Function, results: int, work: Work) -> Function:
     """Strict, and below Dynamo, which takes longer than all the rest. Sizes are static."""
 
-    def compile_graph(graph: AtenGraph) -> Boxed:
-        compiled = compile_aten(graph, Settings(strict=True))
-        work.kernels += len(compiled.record.kernels)
-        prefix = BACKWARD if graph.role == "backward" else ""
-        work.library_calls.update(prefix + origin.op for origin in compiled.plan.library_calls)
-        return compiled.run
+    settings = Settings(strict=True)
+    saved_layouts: dict[str, Sequence[int]] = {}
+
+    def compile_graph(module: fx.GraphModule, role: str) -> Run:
+        pipeline = Pipeline(settings, Cache(settings.cache))
+        with _disable_current_modes():
+            artifact = pipeline.compile(read_graph(module, role), saved_layouts=saved_layouts)
+            compiled, record = pipeline.load(artifact)
+        saved_layouts.update(artifact.saved_layouts if role == "forward" else {})
+        work.kernels += len(record.kernels)
+        prefix = BACKWARD if role == "backward" else ""
+        work.library_calls.update(prefix + origin.op for origin in record.library_calls)
+        return compiled
 
     def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        saved_layouts.clear()
         module = _as_graph(function, len(inputs), results)
         return compile_with_autograd(module, inputs, compile_graph)(*inputs)
 
@@ -48,7 +60,7 @@ def direct(function: Function, results: int, work: Work) -> Function:
 def front_end_alone(function: Function, results: int) -> Function:
     """Traced by torch and run by ATen. What goes wrong here is not the doing of our compiler."""
 
-    def interpret(module: fx.GraphModule, _inputs: object) -> Boxed:
+    def interpret(module: fx.GraphModule, _inputs: object) -> Run:
         traced = [node and node.meta.get("val") for node in module.graph.output_node().args[0]]
         return make_boxed_func(lambda *inputs: list(map(_as_traced, module(*inputs), traced)))
 

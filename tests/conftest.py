@@ -1,5 +1,7 @@
 import pytest
 
+pytest.register_assert_rewrite("tests.eager", "tests.programs")
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the compiler's tests run: cpu or cuda")
@@ -49,3 +51,27 @@ def own_graphs(request):
 
     with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
         yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that sets up a compiler must get code out of it, or say that it expects none."""
+    from firesteel.api.backend import Backend
+    from firesteel.api.process import JOURNAL
+    from firesteel.reporting.records import GraphRecord
+
+    backends, records = [], []
+    with pytest.MonkeyPatch.context() as patch:
+        check = Backend.__post_init__
+        patch.setattr(Backend, "__post_init__", lambda self: backends.append(self) or check(self))
+        patch.setattr(JOURNAL, "sinks", [lambda _key, record: records.append(record)])
+        outcome = yield
+    graphs = [record for record in records if isinstance(record, GraphRecord)]
+    has_kernels = any(graph.kernels for graph in graphs)
+    if item.get_closest_marker("no_kernels"):
+        assert not has_kernels, "this test is marked as generating none"
+    elif any(backend.foreign for backend in backends):
+        assert graphs, "no graph was compiled"
+    elif backends:
+        assert has_kernels, "no kernel was generated: mark the test `no_kernels` if that is meant"
+    return outcome

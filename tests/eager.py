@@ -44,10 +44,13 @@ def _observe(function, inputs):
     return outputs, inputs, gradients
 
 
-def check(function, *inputs, then=(), library=(), dynamic=False, exact=False, **tolerance):
+def check(
+    function, *inputs, then=(), library=(), dynamic=False, exact=False, kernels=True, **tolerance
+):
     """Compare results, mutated inputs and gradients, for `inputs` and each tuple in `then`.
 
-    `library` names the ATen ops that may be library calls; None allows any. Returns the report.
+    `library` names the ATen ops that may be library calls; None allows any. `kernels=False`
+    expects that none is generated. Returns the report.
     """
     firesteel.reset()
     compiled = firesteel.compile(function, strict=True, fullgraph=True, dynamic=dynamic)
@@ -56,6 +59,7 @@ def check(function, *inputs, then=(), library=(), dynamic=False, exact=False, **
         assert_same(_observe(compiled, arguments), expected, exact, **tolerance)
     report = firesteel.report().to_dict()
     assert report["graphs"] and not report["fallbacks"]
+    assert bool(report["kernels"]) == kernels
     if library is not None:
         called = {op.split(".")[1] for op in report["library_calls"]}
         assert called <= set(library), f"{called - set(library)} were not generated"

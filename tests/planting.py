@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from firesteel.frontend import pipeline
+from firesteel.driver import pipeline
 from firesteel.lowering.lower import RULES
 from firesteel.targets.cpu.target import CpuTarget
 
@@ -24,22 +24,19 @@ def in_lowering(patch, ops):
 
 def in_scheduling(patch, ops):
     """This one names no op, so that it has to be searched for."""
-    schedule = pipeline.schedule
+    passes = pipeline.passes
 
-    def broken(program, *rest):
-        for name, scheduled in schedule(program, *rest):
-            yield name, scheduled
-        if any(holds(kernel, ops) for kernel in scheduled.kernels):
-            fail()
+    def broken(program):
+        return fail() if any(holds(kernel, ops) for kernel in program.kernels) else program
 
-    patch.setattr(pipeline, "schedule", broken)
+    patch.setattr(pipeline, "passes", lambda *given: {**passes(*given), "planted": broken})
 
 
 def change_code(patch, ops, change):
     emit = CpuTarget.emit
 
-    def broken(target, kernel, name):
-        code = emit(target, kernel, name)
+    def broken(target, kernel, *rest):
+        code = emit(target, kernel, *rest)
         return change(code) if holds(kernel, ops) else code
 
     patch.setattr(CpuTarget, "emit", broken)
@@ -51,8 +48,13 @@ def in_a_worker(patch, ops):
     change_code(patch, ops, lambda code: replace(code, builder=builder, source=source))
 
 
-def change_loading(patch, ops, load_marked):
+def mark(patch, ops):
+    """The mark stays with a kernel in the cache, and does no harm until loading is changed."""
     change_code(patch, ops, lambda code: replace(code, source=f"{code.source}\n{MARK}"))
+
+
+def change_loading(patch, ops, load_marked):
+    mark(patch, ops)
     load = CpuTarget.load
 
     def broken(target, code, *rest):

@@ -3,16 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-# Python binds a subpackage's name in its parent once, when it is first imported. Importing
-# `firesteel.report` here lets the function of that name, below, take the name for good.
-from firesteel.report.journal import Journal
-from firesteel.report.summary import Report
+from firesteel.api.process import JOURNAL
+from firesteel.reporting.summary import Report
 from firesteel.version import __version__
 
 __all__ = ["__version__", "compile", "report", "reset"]
-
-# The process's one record. The entry points hand it down; nothing below them reaches for it.
-_journal = Journal()
 
 
 def compile(
@@ -30,7 +25,7 @@ def compile(
     inputs. `backend` is any of `torch.compile`'s backends, or `"module:function"`. The other
     arguments are those of `torch.compile`.
     """
-    from firesteel.frontend.compiler import Compiler
+    from firesteel.api.compile import Compiler
 
     compiler = Compiler(backend, strict, verify, torch_compile_arguments)
     return compiler.compile if model is None else compiler.compile(model)
@@ -38,7 +33,7 @@ def compile(
 
 def report() -> Report:
     """What has been compiled, and what has not, since the process began or `reset()`."""
-    return Report(_journal)
+    return Report(JOURNAL.snapshot())
 
 
 def reset() -> None:
@@ -46,4 +41,4 @@ def reset() -> None:
     import torch
 
     torch.compiler.reset()
-    _journal.clear()
+    JOURNAL.clear()

@@ -1,21 +1,18 @@
 """What the user can set, read once and passed down."""
 
 import os
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from platformdirs import user_cache_dir
+
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("FIRESTEEL_CACHE_DIR"):
-        return Path(chosen)
-    # Unlike Path.home(), expanduser does not raise for a container's user without a passwd entry.
-    home = Path(os.path.expanduser("~"))
-    if sys.platform == "win32":
-        return Path(os.environ.get("LOCALAPPDATA") or home / "AppData" / "Local") / "firesteel"
-    if sys.platform == "darwin":
-        return home / "Library" / "Caches" / "firesteel"
-    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache") / "firesteel"
+    try:
+        chosen = _variable("FIRESTEEL_CACHE_DIR")
+        return Path(chosen or user_cache_dir("firesteel", appauthor=False, opinion=False))
+    except RuntimeError:  # A container's user may have no home, and that must not end the job.
+        return Path(".cache", "firesteel")
 
 
 def _variable(name: str) -> str | None:

@@ -4,8 +4,8 @@ import zipfile
 import pytest
 from click.testing import CliRunner
 
+from firesteel.cache.store import Cache, make_key
 from firesteel.cli.main import main
-from firesteel.runtime.cache import Cache, make_key
 
 ENTRIES = {make_key(number=number): bytes([number]) * 1000 for number in range(3)}
 

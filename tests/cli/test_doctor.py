@@ -5,6 +5,7 @@ import torch
 from click.testing import CliRunner
 
 from firesteel.cli.main import main
+from firesteel.compat.patches import PATCHES
 from firesteel.diagnose.doctor import FINDING, as_lines, examine
 
 
@@ -15,6 +16,9 @@ def test_kernel_runs_where_inductor_has_no_compiler(monkeypatch):
     assert (result.exit_code, state["problems"]) == (0, [])
     assert state["torch"] == torch.__version__
     assert state["kernels"]["cpu"] is True
+    assert [row["target"] for row in state["patches"]] == [patch.name for patch in PATCHES]
+    assert {row["state"] for row in state["patches"]} <= {"on", "not needed"}
+    assert "  on         torch:SymInt.__floordiv__" in as_lines(state)
     assert "no-such-compiler" in state["inductor"][0]["problem"]
     assert state["inductor"][0]["remedy"]
 
@@ -32,6 +36,7 @@ def test_each_problem_comes_with_its_remedy(monkeypatch, tmp_path):
     command = probe(
         {"name": "torch", "value": {"version": "2.9.1", "cuda": "12.8", "threads": 2}},
         {"name": "gpus", "value": [gpu]},
+        {"name": "patches", "value": [{"target": "torch:f", "state": "off: this torch has no f"}]},
         {"name": "nvrtc", "error": "CudaUnavailable: NVRTC 12 was not found"},
         then="raise SystemExit('LLVM gave up')",
     )
@@ -43,3 +48,4 @@ def test_each_problem_comes_with_its_remedy(monkeypatch, tmp_path):
     assert "'firesteel[cuda]'" in shown
     assert "status 1. LLVM gave up" in shown
     assert "Tesla P40 is too old" in shown
+    assert "off        torch:f" in shown and "A patch is off: this torch has no f" in shown

@@ -13,10 +13,10 @@ from click.testing import CliRunner
 import firesteel
 from firesteel.cli.minify import minify
 from firesteel.lowering.lower import RULES
-from firesteel.recovery.minify import saved
-from firesteel.recovery.minify.backends import backend_named
-from firesteel.recovery.minify.case import Case, Step, TensorSpec
-from firesteel.recovery.minify.trials import Trials
+from firesteel.minify import saved
+from firesteel.minify.backends import backend_named
+from firesteel.minify.case import Case, Step, TensorSpec
+from firesteel.minify.trials import Trials
 
 BACKENDS = """
 import os, time, torch

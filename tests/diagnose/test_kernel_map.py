@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from firesteel import kernel_map
-from firesteel.diagnose.memory import kernels_of_process
+from firesteel.diagnose import kernel_map
+from firesteel.diagnose.process_memory import kernels_of_process
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

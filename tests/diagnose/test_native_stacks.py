@@ -23,7 +23,7 @@ NO_CORE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
 KERNEL = """
 import ctypes, threading
 import llvmlite.binding as llvm
-from firesteel import kernel_map
+from firesteel.diagnose import kernel_map
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 machine = llvm.Target.from_default_triple().create_target_machine(reloc="pic")
@@ -111,7 +111,7 @@ def test_crash_in_a_kernel_names_it_even_under_faulthandler(tmp_path):
 def test_crash_in_a_library_call_shows_the_line_that_it_came_from(tmp_path):
     launcher = "# /app/model.py:7: sin\npass\n# /app/model.py:8: blur\nos.abort()"
     source = f"""import os
-from firesteel.kernel_map import announce_launcher
+from firesteel.diagnose.kernel_map import announce_launcher
 exec(compile({launcher!r}, announce_launcher({launcher!r}), "exec"))
 """
     _, errors = finish(watch(tmp_path, source))

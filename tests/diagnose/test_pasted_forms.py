@@ -1,5 +1,6 @@
 import functools
 import html
+import io
 import json
 import random
 import re
@@ -181,3 +182,16 @@ def test_mangled_logs_never_crash_the_reader(seed):
         assert 1 <= len(shown) <= 25
         assert not re.search(r"[\x00-\x1f\x7f-\x9f]", "".join(shown))
         assert json.loads(json.dumps(as_dict(diagnosis)))["cause"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "gbk"])
+@pytest.mark.parametrize("shift", range(3))
+def test_a_character_at_the_end_of_a_block_stays_whole(monkeypatch, encoding, shift):
+    monkeypatch.setattr(decoding, "BLOCK_BYTES", 4096)
+    text = "x" * shift + "step done: \u6a21\u578b\u8bad\u7ec3\u5b8c\u6210, saving it now\n" * 900
+    assert "".join(decoding.blocks(io.BytesIO(text.encode(encoding)))) == text
+
+
+def test_a_western_path_is_decoded():
+    text = log("mode_as_backend").replace("pipeline", "m\xfcller")
+    assert place(answer(text.encode("cp1252"))) == "m\xfcller.py:8"

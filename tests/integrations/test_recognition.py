@@ -9,6 +9,7 @@ import firesteel
 from tests.integrations import tiny
 
 
+@pytest.mark.no_kernels("the module is never called")
 def test_a_diffusers_pipeline_is_saved_with_its_compiled_part(tmp_path):
     import diffusers
 
@@ -25,6 +26,7 @@ def test_a_diffusers_pipeline_is_saved_with_its_compiled_part(tmp_path):
     assert_close(loaded.unet.state_dict(), unet.state_dict())
 
 
+@pytest.mark.no_kernels("the module is never called")
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 def test_a_distributed_checkpoint_has_the_originals_names():
     from torch.distributed.checkpoint.state_dict import get_model_state_dict

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from firesteel.cache.store import Cache
 from firesteel.runtime.builds import Built, Job, build_all
-from firesteel.runtime.cache import Cache
 from firesteel.runtime.cores import cgroup_quotas
 from firesteel.runtime.worker_main import Request
 from firesteel.runtime.workers import Pool

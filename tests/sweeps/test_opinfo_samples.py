@@ -33,5 +33,6 @@ def test_a_library_call_gives_eagers_results(case, device):
     assert not is_generated(outcome)
 
 
+@pytest.mark.no_kernels("the one op is left to eager mode")
 def test_an_op_that_cannot_be_traced_is_contained(device):
     assert run("masked_select/float32", device, most=1).status == ledger.CONTAINED

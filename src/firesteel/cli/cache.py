@@ -1,16 +1,14 @@
 """`firesteel cache`: look at, empty and ship the disk cache."""
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
-from firesteel.runtime.archive import ArchiveError, export_cache, import_cache
-from firesteel.runtime.cache import Cache, source_digest
-from firesteel.settings import Settings, cache_folder
-from firesteel.version import __version__
+from firesteel.cache.archive import ArchiveError, export_cache, import_cache, this_setup
+from firesteel.cache.store import Cache
+from firesteel.settings import cache_folder
 
 
 @click.group()
@@ -46,7 +44,7 @@ def export(file: Path) -> None:
     if not file.parent.is_dir():
         raise click.ClickException(f"the folder {file.parent} does not exist")
     with _plain_errors():
-        count = export_cache(Cache(cache_folder()), file, _setup())
+        count = export_cache(Cache(cache_folder()), file, this_setup())
     click.echo(f"Exported {_entries(count)} to {file} ({_size(file.stat().st_size)})")
 
 
@@ -56,32 +54,8 @@ def import_(file: Path) -> None:
     """Add the entries of FILE. They are code that will run: import only what you trust."""
     store = Cache(cache_folder())
     with _plain_errors():
-        count = import_cache(store, file, _setup())
+        count = import_cache(store, file, this_setup())
     click.echo(f"Imported {_entries(count)} into {store.folder}")
-
-
-def _setup() -> dict[str, str]:
-    """What entries depend on. Their keys hold it too, so this only serves to explain a mismatch."""
-    import torch
-
-    from firesteel.targets.cpu.build import host_chip, toolchain
-
-    chip = host_chip()
-    setup = {
-        "Firesteel version": __version__,
-        "Firesteel source": source_digest(),
-        "torch version": str(torch.__version__),
-        "Python version": f"{sys.version_info.major}.{sys.version_info.minor}",
-        "LLVM version": toolchain(),
-        "system": chip.triple,
-        "chip": chip.name,
-        "chip features": " ".join(sorted(chip.features)),
-    }
-    if arch := Settings().cuda_arch:
-        setup["GPU"] = arch
-    elif torch.cuda.is_available():
-        setup["GPU"] = "sm_{}{}".format(*torch.cuda.get_device_capability())
-    return setup
 
 
 @contextlib.contextmanager

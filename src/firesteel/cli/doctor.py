@@ -33,7 +33,7 @@ def doctor(as_json: bool, archs: list[str]) -> None:
     The exit status is 1 if Firesteel has a problem here. Inductor's problems do not count.
     """
     try:
-        state = examine([sys.executable, "-m", "firesteel.cli.selftest"], archs)
+        state = examine([sys.executable, "-m", "firesteel.launch.doctor_probe"], archs)
     except OSError as error:
         message = (
             f"Cannot run the self-test: {error}. Set TMPDIR to a folder that you can write to."

@@ -11,16 +11,16 @@ from pathlib import Path
 
 import click
 
-from firesteel.cli.adapt import Adaptation
 from firesteel.cli.program import CONTEXT_SETTINGS, module_option, python_command, require_writable
 from firesteel.diagnose.terminal import without_codes
-from firesteel.recovery.minify import saved
-from firesteel.recovery.minify.backends import backend_named
-from firesteel.recovery.minify.saved import CannotMinify
-from firesteel.recovery.minify.script import HEADER
-from firesteel.recovery.minify.session import Failure, Session
-from firesteel.report.spool import collect
-from firesteel.report.summary import place
+from firesteel.launch.adapt import Adaptation
+from firesteel.minify import saved
+from firesteel.minify.backends import backend_named
+from firesteel.minify.saved import CannotMinify
+from firesteel.minify.script import HEADER
+from firesteel.minify.session import FailingCase, Session
+from firesteel.reporting.spool import collect
+from firesteel.reporting.summary import place
 from firesteel.settings import cache_folder
 
 _EXIT_SECONDS = 2
@@ -102,7 +102,7 @@ def _newest_failure() -> Path:
     raise CannotMinify(f"No failure is saved in {folder}. Name a script: firesteel minify SCRIPT.")
 
 
-def _first_failure(session: Session, command: Sequence[str], adaptation: Adaptation) -> Failure:
+def _first_failure(session: Session, command: Sequence[str], adaptation: Adaptation) -> FailingCase:
     spool = session.inbox.with_name("spool")
     spool.mkdir()
     adaptation = replace(adaptation, inbox=str(session.inbox), spool=str(spool))
@@ -113,9 +113,9 @@ def _first_failure(session: Session, command: Sequence[str], adaptation: Adaptat
     finally:
         _end(program)
 
-    journal = collect(spool)
-    if journal.fallbacks:
-        fault = journal.fallbacks[0]
+    records = collect(spool)
+    if records.fallbacks:
+        fault = records.fallbacks[0]
         raise CannotMinify(
             f"No graph failed. The fault at {place(fault.file, fault.line)} lies in {fault.stage}, "
             "outside any graph, and Python source is not shrunk. For its whole traceback, use "
@@ -128,7 +128,7 @@ def _first_failure(session: Session, command: Sequence[str], adaptation: Adaptat
         )
     if session.untried:
         raise CannotMinify(f"No graph failed, but {session.untried} could not be tried: see above.")
-    if not journal.graphs:
+    if not records.graphs:
         raise CannotMinify("The program compiled nothing. Does it reach a call of torch.compile?")
     hint = "" if adaptation.verify else " To look for wrong results too, add --verify."
     raise CannotMinify(f"No graph failed.{hint}")

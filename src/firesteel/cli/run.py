@@ -11,11 +11,11 @@ from pathlib import Path
 
 import click
 
-from firesteel.cli.adapt import Adaptation
 from firesteel.cli.program import CONTEXT_SETTINGS, module_option, python_command, require_writable
 from firesteel.diagnose.stacks import exit_as, forwarding_signals, run_with_stacks
-from firesteel.report.files import SUFFIXES, write_report
-from firesteel.report.spool import collect
+from firesteel.launch.adapt import Adaptation
+from firesteel.reporting.files import SUFFIXES, write_report
+from firesteel.reporting.spool import collect
 
 
 @click.command(context_settings=CONTEXT_SETTINGS)
@@ -64,9 +64,9 @@ def run(
     require_writable(report, "--report")
     with tempfile.TemporaryDirectory(prefix="firesteel-", ignore_cleanup_errors=True) as spool:
         status = _supervise(command, replace(adaptation, spool=spool).environment(), stacks, full)
-        journal = collect(Path(spool))
+        records = collect(Path(spool))
     try:
-        write_report(journal, report, shlex.join(["-m", *program] if as_module else program))
+        write_report(records, report, shlex.join(["-m", *program] if as_module else program))
         click.echo(f"firesteel: wrote {report}", err=True)
     except OSError as error:
         click.echo(f"firesteel: cannot write {report}: {error.strerror}", err=True)

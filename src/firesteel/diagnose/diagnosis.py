@@ -34,7 +34,7 @@ class Diagnosis:
 
 def _could_help(context: str) -> bool:
     """Not if Firesteel is in use already, or if the program launches a Triton kernel of its own."""
-    is_ours = re.search(r"firesteel/(frontend|runtime)|CompilerError: \w+ failed", context)
+    is_ours = re.search(r"firesteel/(contain|frontend|runtime)|CompilerError: \w+ failed", context)
     is_launch = re.search(r"triton/runtime/(jit|autotuner)\.py", context)
     return not is_ours and not (is_launch and not re.search(r"(?i)inductor", context))
 

@@ -68,6 +68,7 @@ def examine(probe: Sequence[str], archs: Sequence[str] = ()) -> dict[str, Any]:
             for device in ("cpu", *(gpu["device"] for gpu in gpus))
         },
         "cuda_archs": {arch: arch in findings.values for arch in archs},
+        "patches": findings.values.get("patches", []),
         "problems": [problem._asdict() for problem in problems],
         "inductor": [problem._asdict() for problem in inductor_needs.obstacles(gpus)],
     }
@@ -109,6 +110,11 @@ def _problems(findings: _Findings, unwritable: str | None) -> Iterator[Problem]:
         if not findings.values.get("gpus", True) and not is_hidden and _has_nvidia_gpu():
             remedy = "Update the NVIDIA driver." if torch["cuda"] else "Install torch for CUDA."
             yield Problem("This machine has an NVIDIA GPU that torch cannot use", remedy)
+    for patch in findings.values.get("patches", ()):
+        if patch["state"].startswith("off"):
+            yield Problem(
+                f"A patch is {patch['state']}", "Upgrade Firesteel, or use an older torch."
+            )
     for switch in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
         if os.environ.get(switch) == "1":
             yield Problem(f"{switch}=1 turns all compiling off", f"Unset {switch}.")
@@ -158,6 +164,10 @@ def as_lines(state: dict[str, Any]) -> list[str]:
         *((arch, "built" if built else "FAILED") for arch, built in state["cuda_archs"].items()),
     ]
     lines = [f"{label:<10} {one_line(str(value or 'unknown'), 600)}" for label, value in rows]
+    lines += ["", "Patches on torch (--json says why):"] if state["patches"] else []
+    lines += [
+        f"  {each['state'].partition(':')[0]:<11}{each['target']}" for each in state["patches"]
+    ]
     lines += _section(state["problems"], "Problems for Firesteel:", "Firesteel is ready.")
     nothing = "Nothing was found that would stop Inductor here."
     return lines + _section(state["inductor"], "What would stop Inductor here:", nothing)

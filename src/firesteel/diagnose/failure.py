@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import dropwhile
 
-from firesteel.diagnose import catalogue, errors, stages
+from firesteel.diagnose import catalogue, errors, failing_stage
+from firesteel.diagnose.demangling import plain_name
 from firesteel.diagnose.folding import folded
 from firesteel.diagnose.frames import Frame, Language, Owner, innermost
 from firesteel.diagnose.kinds.entry import Kind
 from firesteel.diagnose.parser import Incident, Link, Trace
-from firesteel.diagnose.symbols import plain_name
 from firesteel.diagnose.terminal import one_line
 
 _COMPILER_WORDS = re.compile(
@@ -63,13 +63,13 @@ def interpret(incident: Incident) -> Failure | None:
     paths = dict.fromkeys(frame.path for frame in frames)
     context = "\n".join([*said, *paths])[:60_000]
 
-    stage = stages.stage_named_in(text) or _stage_by_frames(chain)
+    stage = failing_stage.stage_named_in(text) or _stage_by_frames(chain)
     has_user_stack = any(trace.user_stack for trace in chain)
     # A crash is the compiled code's, unless a stack shows that it lies elsewhere.
     if (
         is_stack
         and not stage
-        and (stages.enters_compiler(frames) or (incident.signal and not frames))
+        and (failing_stage.enters_compiler(frames) or (incident.signal and not frames))
     ):
         stage = "runtime"
     openings = [*said] if is_stack else ["".join(trace.message[:1]) for trace in chain]
@@ -92,7 +92,7 @@ def interpret(incident: Incident) -> Failure | None:
 
     stage = _stage(kind, stage, error, "\n".join(said), compiling)
     # Dynamo leaves code that is bound to raise to Python, so no frame of its own shows.
-    if stage == "none" and _is_mistake(error) and stages.enters_compiler(frames):
+    if stage == "none" and _is_mistake(error) and failing_stage.enters_compiler(frames):
         stage = "usage"
     user_frame, library_frame = _places(incident, chain, frames)
     return Failure(
@@ -117,7 +117,7 @@ def _is_mistake(error: str) -> bool:
 
 
 def _interest(thread: Trace) -> tuple[bool, ...]:
-    is_compiling = stages.stage_of(thread.frames) is not None
+    is_compiling = failing_stage.stage_of(thread.frames) is not None
     has_user = innermost(thread.frames, Owner.USER) is not None
     return thread.is_current and bool(thread.frames), is_compiling, has_user, bool(thread.frames)
 
@@ -149,7 +149,9 @@ def _hides(traces: list[Trace], index: int) -> bool:
 
 
 def _is_compilers(trace: Trace) -> bool:
-    return bool(stages.stage_of(trace.frames) or _COMPILER_WORDS.search("".join(trace.message[:1])))
+    return bool(
+        failing_stage.stage_of(trace.frames) or _COMPILER_WORDS.search("".join(trace.message[:1]))
+    )
 
 
 def _errors(incident: Incident, chain: list[Trace]) -> list[str]:
@@ -189,7 +191,7 @@ def _root(
 
 
 def _stage_by_frames(chain: list[Trace]) -> str | None:
-    return next(filter(None, (stages.stage_of(trace.frames) for trace in chain)), None)
+    return next(filter(None, (failing_stage.stage_of(trace.frames) for trace in chain)), None)
 
 
 def _stage(kind: Kind | None, by_frames: str | None, error: str, text: str, compiling: bool) -> str:
@@ -223,7 +225,9 @@ def _places(
     """
     # A warning names the forward call of a failed backward; the user's own backward is nearer.
     backward = [*dropwhile(lambda frame: "torch/autograd/__init__" not in frame.path, frames)]
-    is_own_backward = innermost(backward, Owner.USER) and not stages.enters_compiler(backward)
+    is_own_backward = innermost(backward, Owner.USER) and not failing_stage.enters_compiler(
+        backward
+    )
     named = [] if is_own_backward else incident.named_frames
     traced = next((trace.user_stack for trace in chain if trace.user_stack), named)
     user = innermost(traced, Owner.USER) or innermost(frames, Owner.USER)

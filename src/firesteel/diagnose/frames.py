@@ -55,7 +55,8 @@ _COMPILER = re.compile(
     r"(^|-packages/|/pytorch/|\.\.\./)(torch|functorch|torchdynamo|torchinductor|triton)/"
     r"|/torch/(_\w+|fx|nn|autograd|utils|export|optim|amp|cuda|distributed|library)(/|\.py)"
     r"|/triton/(compiler|runtime|language|backends|common)/"
-    r"|(^|/)firesteel/(frontend|recovery|runtime|targets|schedule|lowering|ir|cli|__\w+__)\b"
+    r"|(^|/)firesteel/(cli|launch|api|minify|contain|semantics|cache|capture|driver|runtime|targets"
+    r"|schedule|lowering|ir|reporting|compat|frontend|recovery|__\w+__)\b"
 )
 _STANDARD = re.compile(
     r"/lib(64)?/(python|pypy)\d[\d.]*t?/|/Lib/|/python\d+\.zip/|^<frozen |^<decorator-gen"

@@ -3,16 +3,15 @@
 import linecache
 import logging
 import os
-import struct
 import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from firesteel.diagnose import memory
+from firesteel.diagnose import process_memory
 from firesteel.diagnose.frames import Frame, Language
-from firesteel.kernel_map import Kernel, kernel_at, origin_of_call
+from firesteel.diagnose.kernel_map import KernelAddress, kernel_at, origin_of_call
 
 _NOT_MERGED = "The native stack could not be unwound in full, so some C/C++ frames are missing."
 _IN_KERNEL = "A kernel has no unwind tables, so the C/C++ frames that called it are missing."
@@ -44,7 +43,7 @@ def threads_of_process(pid: int) -> list[Thread]:
 
     if not os.path.exists(f"/proc/{pid}"):
         raise CannotUnwind(f"there is no process {pid}")
-    return _threads(read, memory.kernels_of_process(pid))
+    return _threads(read, process_memory.kernels_of_process(pid))
 
 
 def threads_of_core(core: Path) -> list[Thread]:
@@ -59,15 +58,13 @@ def threads_of_core(core: Path) -> list[Thread]:
         return engine.get_process_threads_for_core(core, Path(executable), native_mode=mode)
 
     try:
-        if not memory.is_core(core):
-            raise CannotUnwind(f"{core} is not an uncompressed core file of a 64-bit Linux process")
-        first, kernels = memory.signalled_thread(core), memory.kernels_of_core(core)
-    except (struct.error, ValueError, OverflowError, MemoryError) as error:
-        raise CannotUnwind(f"{core} is cut off or damaged") from error
+        first, kernels = process_memory.read_core(core)
+    except ValueError as error:
+        raise CannotUnwind(str(error)) from error
     return sorted(_threads(read, kernels), key=lambda thread: thread.id != first)
 
 
-def _threads(read: Callable[[Any], Any], kernels: Sequence[Kernel]) -> list[Thread]:
+def _threads(read: Callable[[Any], Any], kernels: Sequence[KernelAddress]) -> list[Thread]:
     from pystack.engine import NativeReportingMode
 
     logging.getLogger("pystack").setLevel(logging.CRITICAL)
@@ -102,7 +99,7 @@ def _reason(error: Exception) -> str:
     return f"pystack says: {reason}"
 
 
-def _merge(thread: Any, kernels: Sequence[Kernel]) -> tuple[list[Frame], bool]:
+def _merge(thread: Any, kernels: Sequence[KernelAddress]) -> tuple[list[Frame], bool]:
     """Put each run of Python frames in the place of the interpreter's call that runs it.
 
     Unwinding goes outwards and may stop early, so the two stacks are aligned at their inner end.
@@ -133,7 +130,7 @@ def _merge(thread: Any, kernels: Sequence[Kernel]) -> tuple[list[Frame], bool]:
     return [*unplaced, *reversed(inner_first)], not unplaced
 
 
-def _with_origin(frame: Frame, kernels: Sequence[Kernel]) -> list[Frame]:
+def _with_origin(frame: Frame, kernels: Sequence[KernelAddress]) -> list[Frame]:
     """A compiled function's lines run no Python, so put the one at work before its launcher."""
     is_launcher = frame.file.startswith("<firesteel")
     origin = origin_of_call(frame.file, frame.line or 0, kernels) if is_launcher else None

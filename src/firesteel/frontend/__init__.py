@@ -1,1 +1,1 @@
-"""From the user's Python to ATen graphs. All use of torch's private compiler APIs is here."""
+"""Only names that users' pickles hold. They must stay importable from here."""

@@ -185,6 +185,10 @@ def product(indices: Iterable[Index]) -> Index:
     return result
 
 
+def points_in(axes: Iterable[Atom]) -> Index:
+    return product(each.extent for each in axes)
+
+
 def dot(coordinates: Iterable[Index], strides: Iterable[Index]) -> Index:
     """An offset, made without interning each product on the way."""
     terms: dict[Monomial, int] = {}

@@ -21,6 +21,10 @@ class CompilerError(Exception):
         self.stage, self.error, self.origins = stage, error, tuple(origins)
         super().__init__(stage, error, self.origins)
 
+    @classmethod
+    def of(cls, stage: str, cause: Exception, origins: Iterable[Origin] = ()) -> "CompilerError":
+        return cls(stage, f"{type(cause).__name__}: {cause}", origins)
+
     def __str__(self) -> str:
         ops = ", ".join(dict.fromkeys(origin.op for origin in self.origins))
         return f"{self.stage} failed{' for ' + ops if ops else ''}: {self.error}"

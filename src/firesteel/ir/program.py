@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from firesteel.ir.algebra import Substitution
-from firesteel.ir.index import Atom, Index, Poly, axes_of, hint, product, symbols_of
+from firesteel.ir.index import Atom, Index, Poly, axes_of, hint, points_in, symbols_of
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import Origin
 from firesteel.ir.scalar import Expr, rewrite, walk
@@ -94,7 +94,7 @@ class Kernel:
 
     @cached_property
     def typical_points(self) -> int:
-        return hint(product(axis.extent for axis in self.axes))
+        return hint(points_in(self.axes))
 
     def is_inner(self, index: Index | None) -> bool:
         return not axes_of(index).isdisjoint(self.inner)
@@ -183,6 +183,7 @@ class Program:
     outputs: tuple[Any, ...]
     # Positions of the outputs that only our own backward program reads, so any strides will do.
     free_outputs: frozenset[int] = frozenset()
+    uninitialised: frozenset[str] = frozenset()  # the storages that may be read unwritten
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -26,7 +26,7 @@ BIT_OPS = frozenset(["and", "or", "xor", "not"])
 COMPARISONS = frozenset(["eq", "ne", "lt", "le"])
 COSTLY = MATH | {"div", "sqrt", "rsqrt", "quot", "rem"}
 
-# The op that joins two partial results. "spread", the sum of squared distances from the mean,
+# The op that joins two partial results. "m2", the sum of squared distances from the mean,
 # has none: the scheduler rewrites it into sums.
 # "dot" is a sum of products, for a target to treat as a matrix product.
 REDUCTIONS = {
@@ -37,7 +37,7 @@ LOOSE = "loose"
 
 
 @dataclass(frozen=True)
-class Failure:
+class CheckError:
     """The error that eager raises. `{value}` in the message stands for the value at fault."""
 
     exception: str
@@ -191,7 +191,7 @@ def load(buffer: Buffer, index: Index, mask: Expr = TRUE) -> Expr:
     return Expr.intern("load", buffer.dtype, () if mask is TRUE else (mask,), index, buffer)
 
 
-def check(value: Expr, is_fine: Expr, failure: Failure) -> Expr:
+def check(value: Expr, is_fine: Expr, failure: CheckError) -> Expr:
     if is_fine is TRUE:
         return value
     return Expr.intern("check", value.dtype, (value, is_fine), None, failure)

@@ -9,15 +9,15 @@ from firesteel.lowering.views import is_view
 _TAKES_FEWER_HEADS = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-def share_heads(graph: Graph, excluded: Set[str]) -> None:
+def share_heads(graph: Graph, excluded: Set[str]) -> Graph:
+    changed = {}
     for node in graph.nodes:
         if node.family != _TAKES_FEWER_HEADS or node.name in excluded:
             continue
         key, value = map(_before_repeating, node.args[1:3])
         if key and value and key.meta.sizes[1] == value.meta.sizes[1]:
-            node.args = (node.args[0], key, value, *node.args[3:])
-            key.users.append(node)
-            value.users.append(node)
+            changed[node] = (node.args[0], key, value, *node.args[3:])
+    return graph.with_arguments(changed) if changed else graph
 
 
 def _before_repeating(heads: Node) -> Node | None:

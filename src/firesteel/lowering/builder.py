@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from firesteel.ir.algebra import dense_strides
-from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, Index
+from firesteel.ir.index import Atom
 from firesteel.ir.memory import Buffer, Handle
 from firesteel.ir.origin import Origin
 from firesteel.ir.program import Call, Kernel, Source, Step, Store
@@ -16,10 +14,11 @@ class Builder:
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.unwritten: set[Buffer] = set()
+        self.uninitialised: set[str] = set()  # storages, which stay here once written in part
         self._names: set[str] = set()
         self._storages: dict[int, str] = {}
 
-    def _fresh(self, wanted: str) -> str:
+    def fresh(self, wanted: str) -> str:
         name, attempt = wanted, 0
         while name in self._names:
             attempt += 1
@@ -29,27 +28,16 @@ class Builder:
 
     def allocate(self, name: str, layout: Layout) -> Buffer:
         """New memory for a kernel to fill."""
-        name = self._storages[layout.storage] = self._fresh(name)
+        name = self._storages[layout.storage] = self.fresh(name)
         return Buffer(name, name, layout.dtype, layout.device, layout.sizes, layout.strides)
 
     def share(self, layout: Layout, buffer: Buffer) -> None:
         """Note that a traced tensor lives in a buffer that was there before it."""
         self._storages[layout.storage] = buffer.storage
 
-    def temporary(
-        self,
-        name: str,
-        dtype: DType,
-        device: str,
-        sizes: Sequence[Index],
-        order: Sequence[int] | None = None,
-    ) -> Buffer:
-        name = self._fresh(f"{name}_t")
-        return Buffer(name, name, dtype, device, tuple(sizes), dense_strides(sizes, order))
-
     def receive(self, name: str, meta: Meta) -> Buffer | Handle:
         """A place for a value that the host supplies, which may share memory with earlier ones."""
-        name = storage = self._fresh(name)
+        name = storage = self.fresh(name)
         if isinstance(meta, Layout | Foreign) and meta.storage is not None:
             storage = self._storages.setdefault(meta.storage, name)
         if isinstance(meta, Layout):
@@ -69,7 +57,7 @@ class Builder:
             self.steps.append(Kernel(tuple(outer), tuple(inner), (store,), origins))
 
     def host(self, name: str, source: str, *args: Any) -> Handle:
-        result = self._fresh(name)
+        result = self.fresh(name)
         handle = Handle(result, result)
         self.steps.append(Call(Source(source), args, {}, handle))
         return handle

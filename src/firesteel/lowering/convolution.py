@@ -33,7 +33,7 @@ def _require_gain(x: View, weight: View, groups: Any) -> None:
 
 
 def _rearranged(site: Site, x: View) -> View:
-    copy = site.builder.temporary(site.node.name, x.dtype, site.device, x.sizes, CHANNELS_LAST)
+    copy = site.temporary(x.dtype, x.sizes, CHANNELS_LAST)
     space = site.space(x.sizes)
     site.store(copy.whole, space.result(space.load(x)))
     return copy.whole
@@ -47,12 +47,12 @@ def _channels_last(layout: Layout | None) -> Layout | None:
 def _convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Expr:
     if any(operand and operand.dtype is not x.dtype for operand in (weight, bias)):
         raise Unsupported  # Tracing lets this mistake through. The library will name it.
-    space, geometry = site.space(), direct.geometry_of(site, x, *settings)
-    total = direct.forward(site, x, weight, geometry) if geometry else None
+    space, spacing = site.space(), direct.spacing_of(site, x, *settings)
+    total = direct.forward(site, x, weight, spacing) if spacing else None
     if total is None:
         _require_gain(x, weight, settings[-1])
         # oneDNN adds the bias as it goes. cuDNN would take another pass, which we can fuse.
-        bias, theirs = (None, bias) if site.device == "cpu" else (bias, None)
+        bias, theirs = (None, bias) if site.device.kind == "cpu" else (bias, None)
         args = (_rearranged(site, x), _rearranged(site, weight), theirs, *settings)
         (result,) = call_for(site, site.node.function, args, [_channels_last(site.out)])
         total = space.load(result)
@@ -65,12 +65,12 @@ def _convolution_backward(
 ) -> list[Result | None]:
     *settings, asked = settings_and_mask
     _require_gain(x, weight, settings[-1])
-    geometry, spaces = (
-        direct.geometry_of(site, x, *settings),
+    spacing, spaces = (
+        direct.spacing_of(site, x, *settings),
         [site.space(x.sizes), site.space(weight.sizes)],
     )
     totals = [
-        ours(site, grad, x, weight, geometry) if geometry and is_asked else None
+        ours(site, grad, x, weight, spacing) if spacing and is_asked else None
         for ours, is_asked in zip(
             (direct.input_gradient, direct.weight_gradient), asked, strict=False
         )

@@ -21,7 +21,7 @@ LONG_RUN = 32  # elements that one piece fills side by side
 
 @rules.lowers("clone", "lift_fresh_copy", "_to_copy", "alias_copy", "detach_copy")
 def _convert(site: Site, x: View, **options: Any) -> Expr:
-    if options.get("pin_memory") or x.buffer.device != site.device:
+    if options.get("pin_memory") or x.buffer.device != site.device.name:
         raise Unsupported
     return site.space().stored(x, site.out.dtype)
 

@@ -23,19 +23,19 @@ SMALL_CONVOLUTION = 1 << 26  # multiplications
 
 
 @dataclass(frozen=True)
-class Geometry:
+class Spacing:
     strides: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
 
 
-def geometry_of(site: Site, x: View, *settings: Sequence[int] | Index) -> Geometry | None:
+def spacing_of(site: Site, x: View, *settings: Sequence[int] | Index) -> Spacing | None:
     """None for a convolution that is not a plain, two-dimensional one for our own kernels."""
     *spacings, is_transposed, _output_padding, groups = settings
     if x.rank != 4 or is_transposed or groups != 1 or not is_ours(site, x.dtype):
         return None
     pairs = [list(each) * (2 // len(each)) for each in spacings]  # type: ignore[arg-type]
-    return Geometry(*pairs) if all(type(n) is int for pair in pairs for n in pair) else None
+    return Spacing(*pairs) if all(type(n) is int for pair in pairs for n in pair) else None
 
 
 def _pays(site: Site, pixels: Sequence[Index], weight: View, result: str) -> bool:
@@ -66,7 +66,7 @@ def _padded(site: Site, x: View, padding: Sequence[int]) -> View:
     for dim, pad in enumerate(padding, 2):
         exists &= inside(at[dim] - pad, x.sizes[dim])
         at[dim] = within(at[dim] - pad, x.sizes[dim])
-    copy = site.builder.temporary(site.node.name, DType.float32, site.device, sizes, CHANNELS_LAST)
+    copy = site.temporary(DType.float32, sizes, CHANNELS_LAST)
     if any(padding) and isinstance(sizes[1], int) and sizes[1] % CROWDING_CHANNELS == 0:
         spaced = [sizes[0], sizes[1] + CACHE_LINE, *sizes[2:]]
         copy = replace(copy, strides=dense_strides(spaced, CHANNELS_LAST))
@@ -75,52 +75,48 @@ def _padded(site: Site, x: View, padding: Sequence[int]) -> View:
     return copy.whole
 
 
-def _pixel(geometry: Geometry, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
-    spacings = zip(position, geometry.strides, tap, geometry.dilation, strict=True)
+def _pixel(spacing: Spacing, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
+    spacings = zip(position, spacing.strides, tap, spacing.dilation, strict=True)
     return [place * stride + offset * dilation for place, stride, offset, dilation in spacings]
 
 
-def forward(site: Site, x: View, weight: View, geometry: Geometry) -> Expr | None:
+def forward(site: Site, x: View, weight: View, spacing: Spacing) -> Expr | None:
     batch, _, height, width = site.out.sizes
     if not _pays(site, [batch, height, width], weight, "output"):
         return None
     space = site.space([*site.out.sizes, *weight.sizes[1:]])
     image, out, row, column, channel, *tap = space.at
-    pixel = _pixel(geometry, [row, column], tap)
-    streamed = site.load(_padded(site, x, geometry.padding), [image, channel, *pixel])
+    pixel = _pixel(spacing, [row, column], tap)
+    streamed = site.load(_padded(site, x, spacing.padding), [image, channel, *pixel])
     packed = site.load(weight, [out, channel, *tap])
     return dot(space, streamed, packed, SUMMED, [*CHANNELS_LAST, *SUMMED])
 
 
-def input_gradient(
-    site: Site, grad: View, x: View, weight: View, geometry: Geometry
-) -> Expr | None:
+def input_gradient(site: Site, grad: View, x: View, weight: View, spacing: Spacing) -> Expr | None:
     """The convolution of the padded gradient with the weights turned around."""
     batch, _, height, width = x.sizes
     outs, _, *window = weight.sizes
-    if list(geometry.strides) != [1, 1] or not all(type(length) is int for length in window):
+    if list(spacing.strides) != [1, 1] or not all(type(length) is int for length in window):
         return None
-    reaches = [(length - 1) * step for length, step in zip(window, geometry.dilation, strict=True)]
-    padding = [hint(reach) - pad for reach, pad in zip(reaches, geometry.padding, strict=True)]
+    reaches = [(length - 1) * step for length, step in zip(window, spacing.dilation, strict=True)]
+    padding = [hint(reach) - pad for reach, pad in zip(reaches, spacing.padding, strict=True)]
     if min(padding) < 0 or not _pays(site, [batch, height, width], weight, "input"):
         return None
     space = site.space([*x.sizes, outs, *window])
     image, channel, row, column, out, *tap = space.at
     turned = [length - 1 - offset for length, offset in zip(window, tap, strict=True)]
-    pixel = _pixel(geometry, [row, column], turned)
+    pixel = _pixel(spacing, [row, column], turned)
     streamed = site.load(_padded(site, grad, padding), [image, out, *pixel])
     packed = site.load(weight, [out, channel, *tap])
     return dot(space, streamed, packed, SUMMED, [*CHANNELS_LAST, *SUMMED])
 
 
-def weight_gradient(
-    site: Site, grad: View, x: View, weight: View, geometry: Geometry
-) -> Expr | None:
+def weight_gradient(site: Site, grad: View, x: View, weight: View, spacing: Spacing) -> Expr | None:
     batch, _, height, width = grad.sizes
     if not _pays(site, [batch, height, width], weight, "weight"):
         return None
     space = site.space([*weight.sizes, batch, height, width])
     out, channel, *tap, image, row, column = space.at
-    pixel = _pixel(geometry, [row, column], tap)
-    streamed = site.load(_padded(site, x, geometry.padding), [image, channel, *pixel])
+    pixel = _pixel(spacing, [row, column], tap)
+    streamed = site.load(_padded(site, x, spacing.padding), [image, channel, *pixel])
     return dot(space, streamed, site.load(grad, [image, out, row, column]), SUMMED)

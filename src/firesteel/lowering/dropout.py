@@ -16,7 +16,7 @@ rules = Rules()
 @rules.lowers("native_dropout")
 def _dropout(site: Site, x: View, rate: Any, training: bool | None) -> list[Any]:
     # On a GPU, eager draws the mask inside one fused kernel, which nothing else reproduces.
-    if site.device != "cpu" or training is False or not isinstance(rate, float) or rate >= 1:
+    if site.device.kind != "cpu" or training is False or not isinstance(rate, float) or rate >= 1:
         raise Unsupported
     assert isinstance(site.node.meta, tuple)
     mask = site.builder.allocate(f"{site.node.name}_mask", site.node.meta[1]).whole

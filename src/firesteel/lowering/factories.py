@@ -38,6 +38,7 @@ def _empty(site: Site, *_shape: Any, **options: Any) -> View:
     _refuse_pinned(options)
     buffer = site.builder.allocate(site.node.name, site.out)
     site.builder.unwritten.add(buffer)
+    site.builder.uninitialised.add(buffer.storage)
     return buffer.whole
 
 

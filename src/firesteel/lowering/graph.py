@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index
 from firesteel.ir.origin import Origin
+from firesteel.ir.program import leaves, map_leaves
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +53,18 @@ class Node:
     op: str = ""  # as "add.Tensor" for an ATen op and "prims_fma.default" for a prim, else empty
     has_effects: bool = False
     sets_symbols: bool = False  # the sizes of its result are not known before it has run
-    is_generated: bool | None = None  # for a matrix product that has been timed both ways
+    schema: Any = None  # an op's
     users: list[Node] = field(default_factory=list)
 
     @property
     def family(self) -> str:
         return self.op.partition(".")[0]
+
+    def link(self) -> Node:
+        """Become a user of each argument."""
+        for used in {leaf: None for leaf in leaves((self.args, self.kwargs)) if type(leaf) is Node}:
+            used.users.append(self)
+        return self
 
     def readers(self) -> Iterator[Node]:
         """The nodes that use this one's values, directly or through views."""
@@ -68,7 +75,7 @@ class Node:
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
         """An ATen op's arguments with its defaults filled in, by position wherever allowed."""
         args, kwargs = list(self.args), {}
-        for parameter in self.function._schema.arguments[len(args) :]:
+        for parameter in self.schema.arguments[len(args) :]:
             value = self.kwargs.get(parameter.name, parameter.default_value)
             if parameter.kwarg_only:
                 kwargs[parameter.name] = value
@@ -81,9 +88,37 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Effects:
+    """What running a graph does besides giving its results, and so whether it can run again."""
+
+    written: tuple[int, ...] = ()  # the positions of the inputs that it writes to
+    is_repeatable: bool = True  # once those inputs and the random state are put back
+    has_custom_ops: bool = False
+
+
+@dataclass(frozen=True)
 class Graph:
     inputs: tuple[Node, ...]
     constants: dict[Node, Any]
     nodes: tuple[Node, ...]
     output: Node  # its `args` are the results
-    saved_outputs: frozenset[int]  # the results that only the backward graph reads
+    saved_outputs: frozenset[int] = frozenset()  # the results that only the backward graph reads
+    role: str = "inference"  # or "forward", or "backward"
+    effects: Effects = Effects()
+
+    @property
+    def all_nodes(self) -> tuple[Node, ...]:
+        return (*self.inputs, *self.constants, *self.nodes, self.output)
+
+    def with_arguments(self, changed: Mapping[Node, tuple[Any, ...]]) -> Graph:
+        """A copy in which these nodes have other positional arguments."""
+        new = {node: replace(node, users=[]) for node in self.all_nodes}
+        for node, copy in new.items():
+            old = changed.get(node, node.args), node.kwargs
+            copy.args, copy.kwargs = map_leaves(old, lambda x: new[x] if type(x) is Node else x)
+            copy.link()
+        inputs, nodes = (tuple(map(new.__getitem__, each)) for each in (self.inputs, self.nodes))
+        constants = {new[node]: value for node, value in self.constants.items()}
+        return replace(
+            self, inputs=inputs, constants=constants, nodes=nodes, output=new[self.output]
+        )

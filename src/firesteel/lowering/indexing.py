@@ -7,17 +7,17 @@ from firesteel.ir.algebra import is_nonnegative
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import Expr, Failure, cast, check, index_from, value_of, where
+from firesteel.ir.scalar import CheckError, Expr, cast, check, index_from, value_of, where
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site
 
 rules = Rules()
 
-_OUT_OF_RANGE = Failure("IndexError", "index out of range in self")
+_OUT_OF_RANGE = CheckError("IndexError", "index out of range in self")
 
 
-def checked_index(value: Expr, extent: Index, failure: Failure, wraps: bool = False) -> Index:
+def checked_index(value: Expr, extent: Index, failure: CheckError, wraps: bool = False) -> Index:
     if not is_nonnegative(extent - 1):  # a failed check gives position 0, which must exist
         raise Unsupported
     value, size = cast(value, DType.int64), value_of(extent)
@@ -25,9 +25,11 @@ def checked_index(value: Expr, extent: Index, failure: Failure, wraps: bool = Fa
     return index_from(where(value < 0, value + size, value) if wraps else value, extent)
 
 
-def _out_of_bounds(exception: str, dim: int, size: Index) -> Failure:
+def _out_of_bounds(exception: str, dim: int, size: Index) -> CheckError:
     message = f"index {{value}} is out of bounds for dimension {dim}"
-    return Failure(exception, f"{message} with size {size}" if isinstance(size, int) else message)
+    return CheckError(
+        exception, f"{message} with size {size}" if isinstance(size, int) else message
+    )
 
 
 @rules.lowers("embedding")

@@ -63,12 +63,11 @@ def _value(result: Buffer | Handle) -> Any:
 
 
 def _mutated_arguments(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    schema = getattr(node.function, "_schema", None)
-    if schema is None or not schema.is_mutable:
+    if node.schema is None or not node.schema.is_mutable:
         return []
     return [
         args[position] if position < len(args) else kwargs.get(parameter.name)
-        for position, parameter in enumerate(schema.arguments)
+        for position, parameter in enumerate(node.schema.arguments)
         if parameter.alias_info and parameter.alias_info.is_write
     ]
 

@@ -5,7 +5,7 @@ from typing import Any
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import Expr, Failure, cast, const, value_of, where
+from firesteel.ir.scalar import CheckError, Expr, cast, const, value_of, where
 from firesteel.lowering.indexing import checked_index
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Result, Site, Space, number, widen
@@ -13,7 +13,7 @@ from firesteel.lowering.space import Result, Site, Space, number, widen
 rules = Rules()
 NONE, MEAN, SUM = range(3)  # ATen's codes for `reduction`
 
-_BAD_TARGET = Failure("IndexError", "Target {value} is out of bounds.")
+_BAD_TARGET = CheckError("IndexError", "Target {value} is out of bounds.")
 
 
 def _class_of(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from firesteel.ir.algebra import dense_strides
+from firesteel.ir.device import Devices
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import CompilerError
 from firesteel.ir.program import Program, map_leaves
@@ -43,18 +44,23 @@ RULES = Rules({op: rule for family in _FAMILIES for op, rule in family.rules.ite
 
 def lower(
     graph: Graph,
+    devices: Devices,
     excluded: Set[str] = frozenset(),
     orders: Mapping[str, Sequence[int]] | None = None,
+    choices: Mapping[str, bool] | None = None,
 ) -> Program:
     """`excluded` names nodes to leave to ATen. `orders` gives, for the inputs that do not have
-    their traced strides, their dimensions from the slowest to the fastest."""
-    share_heads(graph, excluded)
-    return _Lowering(graph, excluded).program(orders or {})
+    their traced strides, their dimensions from the slowest to the fastest. `choices` says, for the
+    matrix products that autotuning has timed, whether to generate them."""
+    lowering = _Lowering(share_heads(graph, excluded), devices, excluded, choices or {})
+    return lowering.program(orders or {})
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, excluded: Set[str]) -> None:
-        self.graph, self.excluded = graph, excluded
+    def __init__(
+        self, graph: Graph, devices: Devices, excluded: Set[str], choices: Mapping[str, bool]
+    ) -> None:
+        self.graph, self.devices, self.excluded, self.choices = graph, devices, excluded, choices
         self.builder, self.updates = Builder(), updates.Updates(graph)
         self.values: dict[Node, Any] = {}
         self.input_storages: set[str] = set()
@@ -69,13 +75,10 @@ class _Lowering:
                 self.values[node] = self._lower(node)
             except Exception as error:
                 culprits = [node.origin] if node.origin else []
-                raise CompilerError(
-                    "lowering", f"{type(error).__name__}: {error}", culprits
-                ) from error
+                raise CompilerError.of("lowering", error, culprits) from error
         outputs = self._for_call(self.graph.output.args)
-        return Program(
-            inputs, constants, tuple(self.builder.steps), outputs, self.graph.saved_outputs
-        )
+        steps, uninitialised = tuple(self.builder.steps), frozenset(self.builder.uninitialised)
+        return Program(inputs, constants, steps, outputs, self.graph.saved_outputs, uninitialised)
 
     def _given(self, node: Node, order: Sequence[int] | None = None) -> Buffer | Handle:
         traced = node.meta
@@ -97,7 +100,7 @@ class _Lowering:
             self.values[node] = library.settle(self.builder, node, value)
         elif isinstance(traced, Layout) and node in self.relaid:
             self.relaid.remove(node)
-            site = Site(self.builder, node, (traced,), traced.device)
+            site = Site(self.builder, node, (traced,), self.devices[traced.device])
             self.values[node] = site.finish(site.space().load(value), traced)
         return self.values[node]
 
@@ -136,7 +139,8 @@ class _Lowering:
         layouts = [out for out in outs if out is not None]
         if not layouts or not all(isinstance(out, Layout) for out in layouts):
             raise Unsupported
-        site = Site(self.builder, node, outs, layouts[0].device)
+        device = self.devices[layouts[0].device]
+        site = Site(self.builder, node, outs, device, self.choices.get(node.name))
         if updates.is_update(node) and (updated := self._update(site)):
             return updated
         rule = RULES.find(node.op.removeprefix("_foreach_"))
@@ -144,7 +148,7 @@ class _Lowering:
             raise Unsupported
         args, kwargs = map_leaves(node.arguments(), self._for_rule)
         if node.op.startswith("_foreach_"):
-            return _for_each(site, rule, args, kwargs)
+            return self._for_each(site, rule, args, kwargs)
         results = rule(site, *args, **kwargs)
         if not isinstance(node.meta, tuple):
             return site.finish(results, site.out)
@@ -153,14 +157,15 @@ class _Lowering:
             for result, out in zip(results, outs, strict=True)
         )
 
-
-def _for_each(site: Site, rule: Rule, args: list[Any], kwargs: dict[str, Any]) -> tuple[View, ...]:
-    """An op over lists of tensors is its plain op on each. Batching joins them again."""
-    if any(isinstance(arg, View) and arg.rank for arg in args):
-        raise Unsupported  # one tensor that holds a number for each
-    results = []
-    for position, out in enumerate(site.outs):
-        single = replace(site, outs=(out,), device=out.device)
-        operands = [arg[position] if isinstance(arg, list | tuple) else arg for arg in args]
-        results.append(single.finish(rule(single, *operands, **kwargs), out))
-    return tuple(results)
+    def _for_each(
+        self, site: Site, rule: Rule, args: list[Any], kwargs: dict[str, Any]
+    ) -> tuple[View, ...]:
+        """An op over lists of tensors is its plain op on each. Batching joins them again."""
+        if any(isinstance(arg, View) and arg.rank for arg in args):
+            raise Unsupported  # one tensor that holds a number for each
+        results = []
+        for position, out in enumerate(site.outs):
+            single = replace(site, outs=(out,), device=self.devices[out.device])
+            operands = [arg[position] if isinstance(arg, list | tuple) else arg for arg in args]
+            results.append(single.finish(rule(single, *operands, **kwargs), out))
+        return tuple(results)

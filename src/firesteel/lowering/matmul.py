@@ -84,7 +84,11 @@ def _linear(site: Site, bias: View, a: View, b: View, beta: Any, alpha: Any) -> 
         return _product(site, a, b) + space.read(bias)
     except Unsupported:
         # On the CPU the library takes a pass of its own for the bias, which the next kernel saves.
-        if site.device != "cpu" or a.dtype is not DType.float32 or not _feeds_kernels(site.node):
+        if (
+            site.device.kind != "cpu"
+            or a.dtype is not DType.float32
+            or not _feeds_kernels(site.node)
+        ):
             raise
     (product,) = call_for(site, torch.ops.aten.mm.default, (a, b), [site.out])
     return space.read(product) + space.read(bias)

@@ -6,8 +6,6 @@ second is packed a panel at a time, so nothing packed outlives a call and nothin
 
 from collections.abc import Sequence
 
-import torch
-
 from firesteel.ir.dtypes import DType
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr, cast
@@ -17,34 +15,31 @@ from firesteel.lowering.space import Site, Space
 # Below this many multiplications, a kernel's build time is never won back.
 FEWEST_PRODUCTS = 1 << 22
 ROWS_FOR_A_THREAD, COLUMNS_FOR_A_THREAD = 96, 64
-
-
-def has_wide_vectors() -> bool:
-    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+FEWEST_LANES = 8
 
 
 def is_ours(site: Site, dtype: DType) -> bool:
     """Whether this chip's library has no special unit for the type, which we could not match."""
-    if site.device != "cpu" or not has_wide_vectors():
+    if site.device.kind != "cpu" or site.device.lanes < FEWEST_LANES:
         return False
     if dtype in (DType.bfloat16, DType.float16):
-        return not torch.cpu._is_avx512_bf16_supported()
+        return DType.bfloat16 not in site.device.matrix_units
     return dtype is DType.float32
 
 
 def pays(site: Site, rows: int, columns: int, depth: int, is_faster: bool) -> bool:
     """`is_faster` is the rule's estimate, for a product that gives every thread work."""
-    if site.node.is_generated is not None:
-        return site.node.is_generated
+    if site.is_generated is not None:
+        return site.is_generated
     pieces = -(-rows // ROWS_FOR_A_THREAD) * -(-columns // COLUMNS_FOR_A_THREAD)
     is_large = rows * columns * depth >= FEWEST_PRODUCTS
-    return is_faster and is_large and pieces >= torch.get_num_threads()
+    return is_faster and is_large and pieces >= site.device.threads
 
 
 def as_float32(site: Site, x: View) -> View:
     if x.dtype is DType.float32:
         return x
-    copy = site.builder.temporary(site.node.name, DType.float32, site.device, x.sizes).whole
+    copy = site.temporary(DType.float32, x.sizes).whole
     space = site.space(x.sizes)
     site.store(copy, space.result(space.stored(x, DType.float32)))
     return copy

@@ -9,6 +9,7 @@ from itertools import product as every_combination
 from typing import Any
 
 from firesteel.ir.algebra import Substitution, dense_strides, unravel
+from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Poly, axis, dot, hint, product
 from firesteel.ir.memory import Buffer, View
@@ -41,7 +42,8 @@ class Site:
     builder: Builder
     node: Node
     outs: tuple[Any, ...]
-    device: str
+    device: Device
+    is_generated: bool | None = None  # for a matrix product that has been timed both ways
 
     @property
     def out(self) -> Layout:
@@ -50,11 +52,19 @@ class Site:
     def space(self, sizes: Sequence[Index] | None = None) -> Space:
         return Space(self, tuple(self.out.sizes if sizes is None else sizes))
 
+    def temporary(
+        self, dtype: DType, sizes: Sequence[Index], order: Sequence[int] | None = None
+    ) -> Buffer:
+        name = self.builder.fresh(f"{self.node.name}_t")
+        return Buffer(
+            name, name, dtype, self.device.name, tuple(sizes), dense_strides(sizes, order)
+        )
+
     def load(self, view: View, coordinates: Sequence[Index], mask: Expr = TRUE) -> Expr:
         """One element, in the type that it is stored in."""
         if view.buffer in self.builder.unwritten or 0 in view.sizes:
             return const(0, view.dtype)
-        if view.buffer.device == self.device:
+        if view.buffer.device == self.device.name:
             return load(view.buffer, view.address(coordinates), mask)
         if view.rank or view.buffer.device != "cpu":
             raise Unsupported
@@ -145,16 +155,14 @@ class Space:
     def keep(self, value: Expr) -> Expr:
         """Make a value a stage of its own, so that it need not be computed at each of its uses."""
         unused = [dim for dim, at in enumerate(self.at) if at != 0 and not at.axes <= value.axes]  # type: ignore[union-attr]
-        return self.without(unused)._stage(value, [])
+        return self.without(unused).stage(value, [])
 
     def contract(self, term: Expr, dims: Collection[int], order: Sequence[int] | None) -> Expr:
-        return self.without(dims)._stage(reduce("dot", term), self.axes(dims), order)
+        return self.without(dims).stage(reduce("dot", term), self.axes(dims), order)
 
-    def _stage(self, value: Expr, inner: list[Any], order: Sequence[int] | None = None) -> Expr:
+    def stage(self, value: Expr, inner: list[Any], order: Sequence[int] | None = None) -> Expr:
         site = self.site
-        buffer: Buffer = site.builder.temporary(
-            site.node.name, value.dtype, site.device, self.sizes, order
-        )
+        buffer = site.temporary(value.dtype, self.sizes, order)
         index = buffer.whole.address(self.at)
         site.builder.write(Store(buffer, index, value), self.axes(), inner, site.node.origin)
         return const(0, value.dtype) if 0 in self.sizes else load(buffer, index)
@@ -162,10 +170,10 @@ class Space:
     def reduce(self, kind: str, value: Expr, dims: Collection[int]) -> Expr:
         inner, count, rest = self.axes(dims), self.count(dims), self.without(dims)
         if isinstance(count, Poly) or count > UNROLLED_REDUCTION:
-            return rest._stage(reduce(kind, value), inner)
+            return rest.stage(reduce(kind, value), inner)
         if count == 0:
             return identity(kind, value.dtype)
-        if kind == "spread":
+        if kind == "m2":
             distance = value - self.mean(value, dims)
             return self.reduce("sum", distance * distance, dims)
         points = every_combination(*(range(each.extent) for each in inner))
@@ -186,7 +194,7 @@ class Space:
         freedom = value_of(self.count(dims), value.dtype)
         if isinstance(correction, Expr) or correction != 0:
             freedom = apply("max", freedom - number(correction, value.dtype), 0)
-        return self.reduce("spread", value, dims) / freedom
+        return self.reduce("m2", value, dims) / freedom
 
 
 def number(value: Any, dtype: DType) -> Expr:

@@ -74,7 +74,7 @@ def _overlay(site: Site, base: View, source: View, *_place: Any) -> Expr:
 def _overwrite(site: Site, target: View, source: View, _non_blocking: bool) -> View:
     if source == target:
         return target
-    if source.buffer.device != site.device or source.rank > target.rank or overlaps(target):
+    if source.buffer.device != site.device.name or source.rank > target.rank or overlaps(target):
         raise Unsupported
     space = site.space(target.sizes)
     # The source is a stage of its own, so it is read whole before the target changes.
@@ -92,7 +92,7 @@ class Updates:
     """Decides, node by node, whether an update may overwrite the tensor that it starts from."""
 
     def __init__(self, graph: Graph) -> None:
-        nodes = [*graph.inputs, *graph.constants, *graph.nodes, graph.output]
+        nodes = graph.all_nodes
         self._order = {node: position for position, node in enumerate(nodes)}
         self._output = graph.output
         self._sharing: dict[int | None, list[Node]] = defaultdict(list)

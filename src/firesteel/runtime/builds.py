@@ -1,16 +1,11 @@
 """Gets the machine code for kernels: from the cache, or else from the build workers."""
 
-import functools
-import hashlib
-import importlib.util
 import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from firesteel.runtime.cache import Cache, make_key
 from firesteel.runtime.cores import usable_cores
 from firesteel.runtime.worker_main import Outcome, Request
 from firesteel.runtime.workers import Pool
@@ -19,6 +14,14 @@ _MOST_WORKERS = 12  # beyond this, starting them costs more than they save
 # A failure that seemed to be the kernel's may have been a broken installation, since mended.
 _FAILURES_LAST_SECONDS = 24 * 3600
 _CODE, _FAILURE = b"code", b"failure"
+
+
+class KeyValueStore(Protocol):
+    """What keeps bytes between starts."""
+
+    def key(self, **parts: object) -> str: ...
+    def get(self, key: str) -> bytes | None: ...
+    def put(self, key: str, data: bytes) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,9 @@ def warm_up(builder: str) -> None:
     _pool.warm_up(builder)
 
 
-def build_all(jobs: Sequence[Job], cache: Cache) -> list[Built]:
+def build_all(jobs: Sequence[Job], cache: KeyValueStore) -> list[Built]:
     """One result for each job, in order. A job that fails does not disturb the others."""
-    keys = [_key(job) for job in jobs]
+    keys = [cache.key(job=job) for job in jobs]
     distinct = dict(zip(keys, jobs, strict=True))
     results = {key: built for key in distinct if (built := _recall(cache, key))}
     missing = {key: job for key, job in distinct.items() if key not in results}
@@ -73,23 +76,7 @@ def build_all(jobs: Sequence[Job], cache: Cache) -> list[Built]:
     return [results[key] for key in keys]
 
 
-def _key(job: Job) -> str:
-    return make_key(job=job, builder_source=_module_digest(job.builder.partition(":")[0]))
-
-
-@functools.cache
-def _module_digest(module: str) -> str | None:
-    """A builder's own text holds the compiler's options."""
-    try:
-        spec = importlib.util.find_spec(module)
-        if spec is None or spec.origin is None:
-            return None
-        return hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest()
-    except (ImportError, OSError, ValueError):
-        return None
-
-
-def _recall(cache: Cache, key: str) -> Built | None:
+def _recall(cache: KeyValueStore, key: str) -> Built | None:
     kind, _, content = (cache.get(key) or b"").partition(b" ")
     if kind == _CODE:
         return Built(content, None, cached=True)
@@ -100,7 +87,7 @@ def _recall(cache: Cache, key: str) -> Built | None:
     return None
 
 
-def _remember(cache: Cache, key: str, outcome: Outcome) -> None:
+def _remember(cache: KeyValueStore, key: str, outcome: Outcome) -> None:
     if outcome.code is not None:
         cache.put(key, b"%b %b" % (_CODE, outcome.code))
     elif outcome.error and outcome.repeatable:

@@ -12,9 +12,9 @@ from firesteel.ir.index import Poly
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.printer import origin_lines
 from firesteel.ir.program import Call, Kernel, Program, Source, leaves, named_in
-from firesteel.runtime.tensors import HUGE_PAGE
 from firesteel.schedule.batching import Batch
-from firesteel.schedule.memory import last_uses
+from firesteel.schedule.memory_reuse import last_uses
+from firesteel.targets.tensors import HUGE_PAGE
 
 aten = torch.ops.aten
 # Torch's own bindings parse their arguments quicker than the generic ones, and these ops always

@@ -1,31 +1,26 @@
 """A plan is all that running a program takes, as data: its launcher and its kernels' sources."""
 
-import functools
 import math
 import re
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from firesteel.compat import private
+from firesteel.diagnose.kernel_map import announce_launcher
+from firesteel.ir.device import Devices
 from firesteel.ir.origin import CompilerError, Origin
 from firesteel.ir.printer import canonical_text
 from firesteel.ir.program import Call, Kernel, Program
-from firesteel.kernel_map import announce_launcher
-from firesteel.runtime import tensors
-from firesteel.runtime.builds import Built, Job, build_all, warm_up
-from firesteel.runtime.cache import Cache
-from firesteel.runtime.graphs.profile import Profile, devices_of, profile_of
-from firesteel.runtime.graphs.recording import copy_kernel
-from firesteel.runtime.graphs.replayer import with_graphs
+from firesteel.runtime.builds import Built, Job, KeyValueStore, build_all
 from firesteel.runtime.launcher import Launcher, allocator_name, write_launcher
 from firesteel.schedule.batching import batches_of
-from firesteel.settings import Settings
-from firesteel.targets.choose import BUILDERS, DEVICE_TYPES, target_for
-from firesteel.targets.cuda.target import CudaTarget
-from firesteel.targets.target import Code, Launch, Target
+from firesteel.targets import tensors
+from firesteel.targets.target import Code, Launch, Run, Target
 
+Targets = Mapping[str, Target]  # by the device's name
 _OPS_IN_A_NAME = 4
 
 
@@ -44,23 +39,14 @@ class Plan:
     units: tuple[Unit, ...]
     launches: tuple[tuple[int, tuple[Origin, ...]], ...]  # in order: which unit, and for which ops
     library_calls: tuple[Origin, ...]
-    devices: tuple[str, ...]
-    profile: Profile | None  # None if it cannot become a CUDA graph
+    profiles: Mapping[str, Any]  # for each device, what its target needs to replay the program
 
     def origins_of(self, units: Sequence[int]) -> list[Origin]:
         return [origin for unit, origins in self.launches if unit in units for origin in origins]
 
 
-def start_workers(device_types: Set[str]) -> None:
-    """Let the build workers get ready while the caller traces."""
-    for kind in device_types & DEVICE_TYPES:
-        warm_up(BUILDERS[kind])
-
-
-def make_plan(program: Program, settings: Settings, trusts_inputs: bool) -> Plan:
-    # A missing NVRTC is no one kernel's fault, so it is met before any of them.
-    targets = {device: _target(device, settings) for device in sorted(devices_of(program))}
-    batches = batches_of(program)
+def make_plan(program: Program, devices: Devices, targets: Targets, trusts_inputs: bool) -> Plan:
+    batches = batches_of(program, devices)
     numbers: dict[object, int] = {}
     units: list[Unit] = []
     chosen: dict[Kernel, int] = {}
@@ -74,9 +60,8 @@ def make_plan(program: Program, settings: Settings, trusts_inputs: bool) -> Plan
         key = (text, shape.outer) if batch else text
         if key not in numbers:
             numbers[key] = len(units)
-            units.append(
-                Unit(kernel.device, text, _emit(shape, targets[kernel.device], bool(batch)))
-            )
+            code = _emit(shape, targets[kernel.device], bool(batch))
+            units.append(Unit(kernel.device, text, code))
         chosen[kernel] = numbers[key]
         launches.append((numbers[key], tuple(dict.fromkeys(o for k in members for o in k.origins))))
     names = {kernel: f"KERNEL{number}" for kernel, number in chosen.items()}
@@ -85,21 +70,8 @@ def make_plan(program: Program, settings: Settings, trusts_inputs: bool) -> Plan
         tuple(units),
         tuple(launches),
         tuple(step.origin for step in program.steps if isinstance(step, Call) and step.origin),
-        tuple(targets),
-        profile_of(program, trusts_inputs),
+        {name: target.profile(program, trusts_inputs) for name, target in targets.items()},
     )
-
-
-def _target(device: str, settings: Settings) -> Target:
-    return target_for(device, settings, functools.partial(_build_now, settings=settings))
-
-
-def _build_now(code: Code, settings: Settings) -> bytes:
-    job = Job(code.builder, code.source, code.chip, code.toolchain)
-    (built,) = build_all([job], Cache(settings.cache))
-    if built.code is None:
-        raise CompilerError("building", str(built.error))
-    return built.code
 
 
 def _emit(kernel: Kernel, target: Target, is_batch: bool) -> Code:
@@ -107,20 +79,20 @@ def _emit(kernel: Kernel, target: Target, is_batch: bool) -> Code:
         re.sub(r"\W", "", o.op.removeprefix("aten.").partition(".")[0]) for o in kernel.origins
     )
     words = list(dict.fromkeys(family.strip("_") for family in families))[-_OPS_IN_A_NAME:]
-    name = "_".join(["firesteel", *words])
     try:
-        if is_batch and isinstance(target, CudaTarget):
-            return target.emit_batch(kernel, name)
-        return target.emit(kernel, name)
-    except CompilerError:
-        raise
+        return target.emit(kernel, "_".join(["firesteel", *words]), is_batch)
     except Exception as error:
-        raise CompilerError(
-            "building", f"{type(error).__name__}: {error}", kernel.origins
-        ) from error
+        raise CompilerError.of("building", error, kernel.origins) from error
 
 
-def build(plan: Plan, settings: Settings) -> list[list[Built]]:
+def build_now(store: KeyValueStore, code: Code) -> bytes:
+    (built,) = build_all([Job(code.builder, code.source, code.chip, code.toolchain)], store)
+    if built.code is None:
+        raise CompilerError("building", str(built.error))
+    return built.code
+
+
+def build(plan: Plan, store: KeyValueStore) -> list[list[Built]]:
     """For each unit, its own binary and then those of its helpers."""
     jobs = [
         [
@@ -129,7 +101,7 @@ def build(plan: Plan, settings: Settings) -> list[list[Built]]:
         ]
         for code in (unit.code for unit in plan.units)
     ]
-    results = iter(build_all([job for parts in jobs for job in parts], Cache(settings.cache)))
+    results = iter(build_all([job for parts in jobs for job in parts], store))
     built = [[next(results) for _ in parts] for parts in jobs]
     errors = {n: each.error for n, parts in enumerate(built) for each in parts if each.code is None}
     if errors:
@@ -137,42 +109,29 @@ def build(plan: Plan, settings: Settings) -> list[list[Built]]:
     return built
 
 
-def load(
-    plan: Plan, built: Sequence[Sequence[Built]], settings: Settings
-) -> Callable[[list[Any]], list[Any]]:
+def load(plan: Plan, built: Sequence[Sequence[Built]], targets: Targets, mode: str) -> Run:
     namespace = {
         **plan.launcher.objects,
-        **{f"KERNEL{n}": _load(plan, n, each, settings) for n, each in enumerate(built)},
-        **{allocator_name(device): tensors.allocator(device) for device in plan.devices},
+        **{f"KERNEL{n}": _load(plan, n, each, targets) for n, each in enumerate(built)},
+        **{allocator_name(name): target.allocator() for name, target in targets.items()},
         "ALLOCATE_LARGE": tensors.allocate_large,
         "ALIAS": tensors.alias,
         "CONFORM": tensors.conform,
-        "REINTERPRET": tensors.reinterpret,
+        "REINTERPRET": private.reinterpret,
         "math": math,
         "torch": torch,
     }
     exec(compile(plan.launcher.source, announce_launcher(plan.launcher.source), "exec"), namespace)
     run = namespace.pop("run")  # without a cycle through its globals, it is freed at once
-    if plan.profile is None:
-        return run
-    copier = functools.partial(_copier, plan.profile.device, settings)
-    return with_graphs(run, plan.profile, settings.mode, copier)
+    for name, profile in plan.profiles.items():
+        run = run if profile is None else targets[name].replaying(run, profile, mode)
+    return run
 
 
-def _copier(device: str, settings: Settings) -> Launch:
-    target = _target(device, settings)
-    assert isinstance(target, CudaTarget)
-    code = target.emit_batch(copy_kernel(device), "firesteel_copy")
-    return target.load(code, target.build(code), None, None)
-
-
-def _load(plan: Plan, number: int, built: Sequence[Built], settings: Settings) -> Launch:
-    unit = plan.units[number]
+def _load(plan: Plan, number: int, built: Sequence[Built], targets: Targets) -> Launch:
+    unit, binaries = plan.units[number], [each.code or b"" for each in built]
     origins = next(origins for used, origins in plan.launches if used == number)
-    file, line = (origins[-1].file, origins[-1].line) if origins else (None, None)
-    binary, *helpers = (each.code or b"" for each in built)
     try:
-        return _target(unit.device, settings).load(unit.code, binary, file, line, *helpers)
+        return targets[unit.device].load(unit.code, binaries, origins[-1] if origins else None)
     except Exception as error:
-        problem = f"{type(error).__name__}: {error}"
-        raise CompilerError("loading", problem, plan.origins_of([number])) from error
+        raise CompilerError.of("loading", error, plan.origins_of([number])) from error

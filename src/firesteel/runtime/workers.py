@@ -39,15 +39,19 @@ class _Worker:
         self._errors = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._greeted = False
         # A group of its own keeps Ctrl-C away from it: the parent decides what that means.
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", _PROGRAM, builder, *paths],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
-        )
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, builder, *paths],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._errors,
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+            )
+        except OSError:
+            self._errors.close()
+            raise
         self._requests = cast(IO[bytes], self.process.stdin)
         self._replies = cast(IO[bytes], self.process.stdout)
 

@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from dataclasses import dataclass
 
+from firesteel.ir.device import Devices
 from firesteel.ir.index import axis, symbol
 from firesteel.ir.printer import canonical_text
 from firesteel.ir.program import Kernel, Program, Step, needs
@@ -21,10 +22,11 @@ class Batch:
     members: list[Kernel]
 
 
-def _template(step: Step) -> Kernel | None:
-    if not isinstance(step, Kernel) or step.device == "cpu" or step.inner or step.symbols:
+def _template(step: Step, devices: Devices) -> Kernel | None:
+    if not isinstance(step, Kernel) or not devices[step.device].tuning.shares_launches:
         return None
-    if len(step.outer) > 1 or not any("._foreach_" in origin.op for origin in step.origins):
+    is_flat = len(step.outer) <= 1 and not step.inner and not step.symbols
+    if not is_flat or not any("._foreach_" in origin.op for origin in step.origins):
         return None
     if not step.outer:
         return step
@@ -38,9 +40,9 @@ def _kind(template: Kernel) -> tuple[object, ...]:
     return canonical_text(template), template.outer
 
 
-def gather_batches(program: Program) -> Program:
+def gather_batches(program: Program, devices: Devices) -> Program:
     """Put kernels that can share a launch side by side. They wait until nothing else can run."""
-    kinds = {step: _kind(template) for step in program.steps if (template := _template(step))}
+    kinds = {step: _kind(each) for step in program.steps if (each := _template(step, devices))}
     if len(kinds) < 2:
         return program
     graph = Dependencies()
@@ -73,14 +75,14 @@ def gather_batches(program: Program) -> Program:
     return program.with_steps(steps)
 
 
-def batches_of(program: Program) -> dict[Kernel, Batch]:
+def batches_of(program: Program, devices: Devices) -> dict[Kernel, Batch]:
     """The batch of each kernel that shares a launch."""
     batches: list[Batch] = []
     kind: object = None
     read: set[str] = set()
     written: set[str] = set()
     for step in program.steps:
-        template = _template(step)
+        template = _template(step, devices)
         if template is None or not isinstance(step, Kernel):
             kind = None
             continue

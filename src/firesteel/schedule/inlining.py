@@ -9,11 +9,12 @@ from typing import Any
 
 from firesteel.ir.access import footprint, product_axes, stride
 from firesteel.ir.algebra import Substitution, are_nested, unravel
-from firesteel.ir.index import Index, hint, product
+from firesteel.ir.device import Devices
+from firesteel.ir.index import Index, hint, points_in, product
 from firesteel.ir.memory import Buffer, View
 from firesteel.ir.program import Call, Kernel, Program, Step, map_views
 from firesteel.ir.scalar import COSTLY, Expr, load, rewrite, under
-from firesteel.schedule.heuristics import LARGEST_INLINED, LARGEST_SHARED, tuning_for
+from firesteel.schedule.heuristics import LARGEST_INLINED, LARGEST_SHARED
 from firesteel.schedule.layouts import copied_buffer, relay
 from firesteel.schedule.loops import normalise
 from firesteel.schedule.pruning import prune
@@ -22,16 +23,17 @@ from firesteel.schedule.uses import Uses
 _FREE = frozenset(["const", "argument", "load"])
 
 
-def inline(program: Program) -> Program:
-    inliner = _Inliner(Uses(program))
+def inline(program: Program, devices: Devices) -> Program:
+    inliner = _Inliner(Uses(program), devices)
     for step in program.steps:
         inliner.add(step)
     outputs = map_views(program.outputs, inliner.output)
     inlined = prune(replace(program, steps=tuple(inliner.steps), outputs=outputs))
-    return inlined.with_steps([_without_promises(step) for step in inlined.steps])
+    return inlined.with_steps([_without_within(step) for step in inlined.steps])
 
 
-def _without_promises(step: Step) -> Step:
+def _without_within(step: Step) -> Step:
+    """`within` only helped to simplify inlined indices, and no target knows it."""
     if isinstance(step, Call):
         return step
     plain = step.rewritten(Substitution({}, keep_promises=False))
@@ -64,8 +66,8 @@ def _definition(stage: Kernel) -> _Definition | None:
 
 
 class _Inliner:
-    def __init__(self, uses: Uses) -> None:
-        self.uses = uses
+    def __init__(self, uses: Uses, devices: Devices) -> None:
+        self.uses, self.devices = uses, devices
         self.steps: list[Step] = []
         self.definitions: dict[Buffer, _Definition] = {}
         self.same_as: dict[Buffer, Buffer] = {}  # copies that need not be made
@@ -92,7 +94,7 @@ class _Inliner:
         (buffer,) = stage.writes
         if not self.uses.is_written_once(buffer):
             return False
-        return product(axis.extent for axis in stage.outer) == product(buffer.sizes)
+        return points_in(stage.outer) == product(buffer.sizes)
 
     def _expand(self, stage: Kernel) -> Kernel:
         sources = [self.definitions[b].stage for b in stage.reads if b in self.definitions]
@@ -115,7 +117,7 @@ class _Inliner:
                 del self.definitions[buffer]
 
     def _unless_repeated(self, stage: Kernel) -> Kernel:
-        """A small stage that repeats an earlier one becomes a copy of that one's result."""
+        """CSE: a small stage that repeats an earlier one becomes a copy of that one's result."""
         (store,) = stage.stores
         is_steady = all(self.uses.writers[item.storage] <= 1 for item in stage.reads)
         if not stage.loads or not is_steady or store.buffer.typical_bytes > LARGEST_SHARED:
@@ -180,7 +182,7 @@ class _Inliner:
     def _is_worth_inlining(self, stage: Kernel, is_stored: bool) -> bool:
         if len(stage.nodes) > LARGEST_INLINED:
             return False
-        tuning, (buffer,) = tuning_for(stage.device), stage.writes
+        tuning, (buffer,) = self.devices[stage.device].tuning, stage.writes
         cost = sum(
             tuning.costly_op if node.op in COSTLY else node.op not in _FREE
             for node in stage.nodes

@@ -1,4 +1,4 @@
-"""A buffer that only kernels use has no gaps, and is laid out like the data that it comes from."""
+"""A buffer that only kernels use is dense, and is laid out like the data that it comes from."""
 
 from dataclasses import replace
 

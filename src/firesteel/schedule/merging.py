@@ -1,11 +1,11 @@
 """Makes one kernel of two, by finding loops that both can run in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 from firesteel.ir.access import by_stride, footprint, product_axes, strided_bytes
 from firesteel.ir.algebra import Substitution, at_most, exact_quotient
-from firesteel.ir.index import Atom, Index, axes_of, axis, product
+from firesteel.ir.index import Atom, Index, axes_of, axis, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import Expr, cast
@@ -23,8 +23,8 @@ def merge(first: Kernel, second: Kernel) -> Kernel | str:
         return "the kernel would be too large"
     if len({*first.parameters, *second.parameters}) > MOST_PARAMETERS:
         return "the kernel would have too many parameters"
-    if second.streamed or (first.streamed and not _finishes(second, first)):
-        return "a matrix product takes in only what follows it element by element"
+    if second.streamed or (first.streamed and not _is_epilogue(second, first)):
+        return "a matrix product takes in only a pointwise epilogue"
     if not _shapes_agree(first, second):
         return "their loops have different sizes"
     reason = "their loops do not line up"
@@ -37,30 +37,26 @@ def merge(first: Kernel, second: Kernel) -> Kernel | str:
             reason = "one needs elements that the other handles at another point"
         elif first.streamed and not product_axes(merged):
             reason = "it would cut the columns of a matrix product"
-        elif not first.streamed and _reads_badly(merged, first, second):
-            reason = "memory would be read against its grain"
+        elif not first.streamed and _is_uncoalesced(merged, first, second):
+            reason = "the reads would be uncoalesced"
         else:
             return merged
     return reason
 
 
-def _finishes(kernel: Kernel, matmul: Kernel) -> bool:
-    is_pointwise = not kernel.inner and _size(kernel.outer) == _size(matmul.outer)
+def _is_epilogue(kernel: Kernel, matmul: Kernel) -> bool:
+    is_pointwise = not kernel.inner and points_in(kernel.outer) == points_in(matmul.outer)
     return is_pointwise and not set(matmul.writes).isdisjoint(kernel.reads)
-
-
-def _size(axes: Sequence[Atom]) -> Index:
-    return product(each.extent for each in axes)
 
 
 def _shapes_agree(first: Kernel, second: Kernel) -> bool:
     if first.inner and second.inner:
-        return (_size(first.outer), _size(first.inner)) == (
-            _size(second.outer),
-            _size(second.inner),
+        return (points_in(first.outer), points_in(first.inner)) == (
+            points_in(second.outer),
+            points_in(second.inner),
         )
     rows, other = (first, second) if first.inner else (second, first)
-    return _size(other.outer) in (_size(rows.outer), _size(rows.axes))
+    return points_in(other.outer) in (points_in(rows.outer), points_in(rows.axes))
 
 
 def _orders(first: Kernel, second: Kernel) -> Iterator[tuple[list[Atom], list[Atom]]]:
@@ -87,7 +83,7 @@ def _align(
 ) -> tuple[Kernel, Kernel] | None:
     """Both kernels over the same axes, which cut each one's axes wherever the other's end."""
     orders = [first_order, second_order]
-    once_a_row = _size(first.axes) != _size(second.axes)
+    once_a_row = points_in(first.axes) != points_in(second.axes)
     if once_a_row:
         orders = [
             [a for a in order if a in k.outer]
@@ -160,7 +156,7 @@ def _rounded(value: Expr) -> Expr:
     return cast(value.args[0], value.dtype) if value.op == "cast" else value
 
 
-def _reads_badly(merged: Kernel, first: Kernel, second: Kernel) -> bool:
+def _is_uncoalesced(merged: Kernel, first: Kernel, second: Kernel) -> bool:
     """A pointwise kernel can transpose in tiles. A reduction cannot."""
     if not merged.inner:
         return False

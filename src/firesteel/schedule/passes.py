@@ -1,15 +1,17 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 
+from firesteel.ir.device import Devices
 from firesteel.ir.program import Kernel, Program
 from firesteel.schedule.batching import gather_batches
 from firesteel.schedule.fusion import fuse
 from firesteel.schedule.inlining import inline
 from firesteel.schedule.loops import cut_at_masks, normalise
-from firesteel.schedule.memory import reuse_memory
+from firesteel.schedule.memory_reuse import reuse_memory
 from firesteel.schedule.pruning import prune
-from firesteel.schedule.splitting import split_reductions
+from firesteel.schedule.split_reductions import split_reductions
 from firesteel.schedule.widening import widen_short_loops
 
 
@@ -19,18 +21,17 @@ def order_loops(program: Program) -> Program:
     )
 
 
-def schedule(program: Program, refusals: list[str] | None = None) -> Iterator[tuple[str, Program]]:
-    """The program after each pass, with that pass's name."""
-    passes: dict[str, Callable[[Program], Program]] = {
+def passes(
+    devices: Devices, refusals: list[str] | None = None
+) -> dict[str, Callable[[Program], Program]]:
+    """Each pair of kernels that stays apart adds its reason to `refusals`."""
+    return {
         "prune": prune,
-        "inline": inline,
+        "inline": partial(inline, devices=devices),
         "widen": widen_short_loops,
-        "split": split_reductions,
-        "fuse": lambda each: fuse(each, refusals),
+        "split": partial(split_reductions, devices=devices),
+        "fuse": partial(fuse, refusals=refusals),
         "loops": order_loops,
-        "batches": gather_batches,
+        "batches": partial(gather_batches, devices=devices),
         "memory": reuse_memory,
     }
-    for name, transform in passes.items():
-        program = transform(program)
-        yield name, program

@@ -1,14 +1,21 @@
 """What every target offers: source for a kernel, and a way to launch what was built from it."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
+from firesteel.ir.device import Device
 from firesteel.ir.memory import Buffer
-from firesteel.ir.program import Kernel
+from firesteel.ir.origin import Origin
+from firesteel.ir.program import Kernel, Program
+from firesteel.settings import Settings
 
 # Takes a kernel's parameters (addresses for buffers) and then the values of its symbols.
 Launch = Callable[..., None]
+Allocate = Callable[[Sequence[int], Sequence[int], Any], Any]  # sizes, strides and torch's type
+# Takes a program's inputs in a list, which it empties so that each can be freed at its last use.
+Run = Callable[[list[Any]], Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -25,13 +32,46 @@ class Code:
     helpers: tuple[str, ...] = ()  # sources that it calls, built apart so that kernels share them
 
 
-class Target(Protocol):
-    def emit(self, kernel: Kernel, name: str) -> Code: ...
+Build = Callable[[Code], bytes]  # for code that a target finds a need for only when it launches
 
-    def load(
-        self, code: Code, binary: bytes, file: str | None, line: int | None, *helpers: bytes
-    ) -> Launch:
-        """`file` and `line` are the user's, for a stack that stops inside the kernel."""
+
+class Target(ABC):
+    builder: ClassVar[str]
+    source_suffix: ClassVar[str]
+    comment: ClassVar[str]  # what begins one in its source
+
+    @staticmethod
+    @abstractmethod
+    def describe(name: str) -> Device:
+        """The one place that asks the machine what lowering and scheduling must know."""
+
+    @staticmethod
+    @abstractmethod
+    def identity() -> object:
+        """For cache keys: this machine's devices of the kind, and what builds for them."""
+
+    @staticmethod
+    @abstractmethod
+    def on(device: Device, settings: Settings, build: Build) -> "Target": ...
+
+    @abstractmethod
+    def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
+        """A batch's launch takes any number of tuples, each with the arguments of one kernel."""
+
+    @abstractmethod
+    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
+        """The kernel's binary comes first, then its helpers'. `origin` is for native stacks."""
+
+    @abstractmethod
+    def allocator(self) -> Allocate: ...
+
+    def profile(self, program: Program, trusts_inputs: bool) -> Any:
+        """What `replaying` must know of a program, as data, or None if it cannot replay it."""
+        return None
+
+    def replaying(self, run: Run, profile: Any, mode: str) -> Run:
+        """A quicker way to run a whole program than launching its steps from Python."""
+        return run
 
 
 def argument_format(kernel: Kernel) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from firesteel.cache.store import Cache
 from firesteel.runtime.builds import Job, build_all
-from firesteel.runtime.cache import Cache
 from firesteel.targets.cpu.build import BUILDER, build, toolchain
 from firesteel.targets.cpu.builder import Module
 from firesteel.targets.cpu.link import link

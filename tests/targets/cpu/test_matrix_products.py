@@ -1,16 +1,19 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import firesteel
 from firesteel.lowering import direct_convolution, matmul
-from firesteel.lowering.products import has_wide_vectors
+from firesteel.lowering.products import FEWEST_LANES
+from firesteel.targets.cpu.target import CpuTarget
 from tests.eager import check
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
 
 pytestmark = pytest.mark.skipif(
-    not has_wide_vectors(),
+    CpuTarget.describe("cpu").lanes < FEWEST_LANES,
     reason="other chips leave matrix products to their library",
 )
 
@@ -22,6 +25,9 @@ def device():
 
 @pytest.fixture(autouse=True)
 def at_every_size(monkeypatch):
+    """As if autotuning had chosen every product, on a chip without units for bfloat16."""
+    device = replace(CpuTarget.describe("cpu"), matrix_units=frozenset())
+    monkeypatch.setattr(CpuTarget, "describe", staticmethod(lambda name: device))
     for rules in (matmul, direct_convolution):
         monkeypatch.setattr(rules, "pays", lambda *_, **__: True)
 

@@ -8,13 +8,13 @@ import torch
 from click.testing import CliRunner
 
 from firesteel.cli.main import main
-from firesteel.runtime.graphs.profile import profile_of
 from firesteel.schedule.batching import batches_of
 from firesteel.targets.cuda import nvrtc
 from firesteel.targets.cuda.emitter import emit_kernel
+from firesteel.targets.cuda.graphs.profile import profile_of
 from firesteel.targets.cuda.target import chip_for, cuda_major
+from tests.lowered import GPU, gpu_programs
 from tests.models import zoo
-from tests.targets.cuda.offline import gpu_programs
 from tests.targets.cuda.programs import PROGRAMS
 
 ARCHS = (75, 86, 90, 120)
@@ -94,7 +94,7 @@ def test_ops_over_lists_share_launches_in_dependency_order():
 
     lists = [[torch.randn(n) for n in (8, 3, 64, 5, 16, 7)] for _ in range(2)]
     (program,) = gpu_programs(update, *lists)
-    batches = batches_of(program)
+    batches = batches_of(program, {GPU.name: GPU})
     groups = {tuple(k.typical_points for k in batches[each].members) for each in program.kernels}
     assert groups == {(8, 64, 16), (3, 5, 7)}
     template = batches[program.kernels[0]].template

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import firesteel
-from firesteel.runtime.graphs.recording import Recording
+from firesteel.targets.cuda.graphs.recording import Recording
 from tests.eager import assert_same
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

@@ -5,14 +5,14 @@ The entry point takes the packed arguments and returns 0, or a status that names
 
 from firesteel.ir.access import product_axes
 from firesteel.ir.algebra import ceil_divide
-from firesteel.ir.index import Poly, product
+from firesteel.ir.index import Poly, points_in, product
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
-from firesteel.ir.scalar import Failure
+from firesteel.ir.scalar import CheckError
 from firesteel.targets.cpu.builder import SCALAR, Function, Module, Value
 from firesteel.targets.cpu.loops import Ranges
 from firesteel.targets.cpu.plan import native_lanes
-from firesteel.targets.cpu.point import Frame, Point
+from firesteel.targets.cpu.point import Invocation, Point
 from firesteel.targets.cpu.pointwise import Pointwise
 from firesteel.targets.cpu.product import Product
 from firesteel.targets.cpu.reduction import Reduction
@@ -20,12 +20,12 @@ from firesteel.targets.target import argument_format
 
 Loops = Pointwise | Reduction | Product
 _ELEMENTS = {"Q": "ptr", "d": "double", "q": "i64"}
-_NO_MEMORY = Failure("MemoryError", "a kernel could not get {value} bytes of scratch memory")
+_NO_MEMORY = CheckError("MemoryError", "a kernel could not get {value} bytes of scratch memory")
 
 
 def emit_kernel(
     kernel: Kernel, name: str, features: frozenset[str], threads: int
-) -> tuple[Module, list[Failure]]:
+) -> tuple[Module, list[CheckError]]:
     """The kernel runs on any number of threads with the same result, and best on `threads`."""
     loops: Loops
     if product_axes(kernel):
@@ -48,7 +48,7 @@ def _unpack(kernel: Kernel, arguments: Value, status: Value | None = None) -> Po
     ]
     parameters = dict(zip(kernel.parameters, values, strict=False))
     symbols = dict(zip(kernel.symbols, values[len(parameters) :], strict=True))
-    return Point(Frame(function, parameters, status), symbols)
+    return Point(Invocation(function, parameters, status), symbols)
 
 
 def _emit_entry(function: Function, kernel: Kernel, loops: Loops) -> None:
@@ -58,7 +58,7 @@ def _emit_entry(function: Function, kernel: Kernel, loops: Loops) -> None:
     function.store(function.offset(context, "i64", 1), arguments)
     count = product(ceil_divide(axis.extent, block) for axis, block in sharing.blocks.items())
     start, stop = point.index(0), point.index(count)
-    with function.when(point.index(product(axis.extent for axis in kernel.outer)) > 0):
+    with function.when(point.index(points_in(kernel.outer)) > 0):
         if isinstance(count, Poly) or count > sharing.grain:
             task, grain = Value(function, "@task", "ptr"), point.index(sharing.grain)
             function.call("torch_parallel_for", "i32", SCALAR, start, stop, grain, task, context)
@@ -67,7 +67,7 @@ def _emit_entry(function: Function, kernel: Kernel, loops: Loops) -> None:
     function.do(f"ret {function.load(context, 'i64')}")
 
 
-def _emit_task(function: Function, kernel: Kernel, loops: Loops) -> list[Failure]:
+def _emit_task(function: Function, kernel: Kernel, loops: Loops) -> list[CheckError]:
     start, stop, context = function.parameters
     point = _unpack(kernel, function.load(function.offset(context, "i64", 1), "ptr"), context)
     allocations = [_allocate(point, buffer) for buffer in loops.scratch]
@@ -82,21 +82,24 @@ def _emit_task(function: Function, kernel: Kernel, loops: Loops) -> list[Failure
     for allocation in allocations:
         function.call("free", "void", SCALAR, allocation)
     function.do("ret void")
-    return point.frame.failures
+    return point.invocation.failures
 
 
 def _allocate(point: Point, buffer: Buffer) -> Value:
-    function, size = point.frame.function, point.index(buffer.sizes[0] * buffer.dtype.size + 64)
+    function, size = (
+        point.invocation.function,
+        point.index(buffer.sizes[0] * buffer.dtype.size + 64),
+    )
     allocation = function.call("malloc", "ptr", SCALAR, size)
     address = allocation.cast("ptrtoint", "i64")
     with function.when(address.eq(0), rarely=True):
-        point.frame.fail(_NO_MEMORY, size)
-    point.frame.parameters[buffer] = function.offset(allocation, "i8", -address & 63)
+        point.invocation.fail(_NO_MEMORY, size)
+    point.invocation.parameters[buffer] = function.offset(allocation, "i8", -address & 63)
     return allocation
 
 
 def _ranges(point: Point, loops: Loops, item: Value) -> Ranges:
-    function, blocks = point.frame.function, list(loops.sharing.blocks.items())
+    function, blocks = point.invocation.function, list(loops.sharing.blocks.items())
     ranges: Ranges = {}
     for axis, block in reversed(blocks):
         position = item

@@ -43,11 +43,11 @@ class Nest:
         elif axis is self.vector_axis:
             self.vectors(point, axis, start, stop, inside)
         else:
-            with point.frame.function.loop(start, stop) as position:
+            with point.invocation.function.loop(start, stop) as position:
                 inside(point.at(axis, position))
 
     def vectors(self, point: Point, axis: Atom, start: Value, stop: Value, body: Body) -> None:
-        function, lanes = point.frame.function, self.lanes
+        function, lanes = point.invocation.function, self.lanes
         has_tail = not isinstance(axis.extent, int) or axis.extent % lanes != 0
         is_short = isinstance(axis.extent, int) and axis.extent < lanes
         # AVX-512's masks are nearly free, so one loop does for both, and builds in half the time.

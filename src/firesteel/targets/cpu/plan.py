@@ -5,11 +5,11 @@ from typing import Any
 
 from firesteel.ir.access import fastest_axis, footprint, stride
 from firesteel.ir.algebra import Substitution
-from firesteel.ir.index import Atom, Index, Poly, hint, product
+from firesteel.ir.index import Atom, Index, Poly, hint, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import COSTLY, Expr, rewrite, walk
-from firesteel.ir.stages import Stages
+from firesteel.ir.sweeps import SweepPlan
 from firesteel.targets.cpu.memory import WIDEST_SHUFFLE
 
 ITEM_POINTS = 1 << 12  # the points in one item of parallel work
@@ -111,31 +111,28 @@ def find_tiling(axes: tuple[Atom, ...], writes: list[Write]) -> Tiling | None:
     return max((option for option in options if moved(option)), key=moved, default=None)
 
 
-def stashed(kernel: Kernel, stages: Stages) -> dict[Expr, int]:
+def stashed(kernel: Kernel, sweep_plan: SweepPlan) -> dict[Expr, int]:
     """The costly values that later sweeps read back from a row of scratch memory, each with the
     sweep that computes it."""
-    if (
-        fastest_axis(kernel) not in kernel.inner
-        or hint(product(a.extent for a in kernel.inner)) > LONGEST_STASH
-    ):
+    if fastest_axis(kernel) not in kernel.inner or hint(points_in(kernel.inner)) > LONGEST_STASH:
         return {}
     first_sweep: dict[Expr, int] = {}
     kept: dict[Expr, int] = {}
-    for position, sweep in enumerate(stages.sweeps):
+    for position, sweep in enumerate(sweep_plan.sweeps):
 
         def is_new(node: Expr) -> bool:
-            return node in stages.per_inner_point and node not in first_sweep
+            return node in sweep_plan.per_inner_point and node not in first_sweep
 
-        nodes = [node for node in walk(sweep.roots, is_new) if node in stages.per_inner_point]
+        nodes = [node for node in walk(sweep.roots, is_new) if node in sweep_plan.per_inner_point]
         for node in nodes:
-            if node in first_sweep and _is_costly(node, stages):
+            if node in first_sweep and _is_costly(node, sweep_plan):
                 kept[node] = first_sweep[node]
         first_sweep.update({node: position for node in nodes if node not in first_sweep})
     return kept
 
 
-def _is_costly(node: Expr, stages: Stages) -> bool:
-    varying = stages.per_inner_point
+def _is_costly(node: Expr, sweep_plan: SweepPlan) -> bool:
+    varying = sweep_plan.per_inner_point
     return any(each.op in COSTLY and each in varying for each in walk([node], varying.__contains__))
 
 
@@ -151,7 +148,7 @@ def share(steps: dict[Atom, int], points_within: int, work_per_point: int) -> Sh
     """`steps` has the outer axes in order, each with a length that divides its blocks."""
     axes, blocks, points = list(steps), {}, points_within
     for position, axis in enumerate(axes):
-        spanned = max(hint(product(later.extent for later in axes[position + 1 :])), 1)
+        spanned = max(hint(points_in(axes[position + 1 :])), 1)
         blocks[axis] = steps[axis] * max(ITEM_POINTS // (points * spanned * steps[axis]), 1)
         points *= min(blocks[axis], max(hint(axis.extent), 1))
         if points * spanned <= 2 * ITEM_POINTS:

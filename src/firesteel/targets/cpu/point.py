@@ -10,7 +10,7 @@ from firesteel.ir.algebra import is_nonnegative
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, Poly, coefficient, nested_atoms, sorted_terms
 from firesteel.ir.memory import Buffer, Handle
-from firesteel.ir.scalar import Expr, Failure, walk
+from firesteel.ir.scalar import CheckError, Expr, walk
 from firesteel.targets.cpu import memory
 from firesteel.targets.cpu.builder import SCALAR, Function, Value
 from firesteel.targets.cpu.convert import ELEMENT, convert
@@ -22,15 +22,15 @@ def stored_as(dtype: DType) -> str:
 
 
 @dataclass(frozen=True)
-class Frame:
+class Invocation:
     """What is the same at every point of a kernel."""
 
     function: Function
     parameters: dict[Buffer | Handle, Value]
     status: Value | None = None
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[CheckError] = field(default_factory=list)
 
-    def fail(self, failure: Failure, culprit: Value) -> None:
+    def fail(self, failure: CheckError, culprit: Value) -> None:
         if failure not in self.failures:
             self.failures.append(failure)
         assert self.status is not None
@@ -43,7 +43,7 @@ class Frame:
 class Point:
     """`atoms` has the symbols and the axes that have a loop. The vector axis has its first lane."""
 
-    frame: Frame
+    invocation: Invocation
     atoms: dict[Atom, Value]
     values: dict[Expr, Value] = field(default_factory=dict)
     vector_axis: Atom | None = None
@@ -73,12 +73,12 @@ class Point:
         return all(atom in self.atoms for atom in nested_atoms(index) if atom.kind == "axis")
 
     def _evaluate(self, node: Expr) -> Value:
-        function, args = self.frame.function, [self.values[arg] for arg in node.args]
+        function, args = self.invocation.function, [self.values[arg] for arg in node.args]
         match node.op:
             case "const":
                 return function.constant(node.number, ELEMENT[node.dtype])
             case "argument":
-                given = self.frame.parameters[node.attr]
+                given = self.invocation.parameters[node.attr]
                 return given.ne(0) if node.dtype is DType.bool else given
             case "index":
                 return self.index(node.index, per_lane=True)  # type: ignore[arg-type]
@@ -96,7 +96,7 @@ class Point:
 
     def index(self, index: Index, per_lane: bool = False) -> Value:
         """Its value at the first lane, or in each lane."""
-        function = self.frame.function
+        function = self.invocation.function
         terms = []
         for atoms, scale in sorted_terms(index):
             factors = [self._atom(atom, per_lane) for atom in atoms]
@@ -106,7 +106,7 @@ class Point:
         return reduce(Value.__add__, terms) if terms else function.constant(0, "i64")
 
     def _atom(self, atom: Atom, per_lane: bool) -> Value:
-        function = self.frame.function
+        function = self.invocation.function
         if atom is self.vector_axis and per_lane:
             return self.atoms[atom] + function.vector(range(self.lanes), "i64")
         if atom.kind in ("axis", "symbol"):
@@ -137,7 +137,7 @@ class Point:
         return None if self.vector_axis in nested_atoms(step) else step
 
     def _holds(self, index: Index) -> Value:
-        function, step = self.frame.function, self.step(index)
+        function, step = self.invocation.function, self.step(index)
         if not isinstance(step, int) or not 0 < abs(step) < 1 << 20:
             return self.index(index, per_lane=True) >= 0
         # Far from zero the answer is the same, so 32-bit lanes do.
@@ -149,7 +149,7 @@ class Point:
         )
 
     def _check(self, node: Expr, value: Value, is_fine: Value) -> Value:
-        function = self.frame.function
+        function = self.invocation.function
         failed = ~is_fine if self.tail is None or not is_fine.lanes else ~is_fine & self.tail
         with function.when(function.any(failed), rarely=True):
             culprit = function.select(failed, convert(value, node.dtype, DType.int64), -1 << 63)
@@ -157,12 +157,12 @@ class Point:
                 culprit = function.call(
                     f"llvm.vector.reduce.smax.{culprit.suffix}", "i64", SCALAR, culprit
                 )
-            self.frame.fail(node.attr, culprit)
+            self.invocation.fail(node.attr, culprit)
         return function.select(is_fine, value, 0)
 
     def address(self, buffer: Buffer, index: Index, per_lane: bool = False) -> Value:
-        base = self.frame.parameters[buffer]
-        return self.frame.function.offset(
+        base = self.invocation.parameters[buffer]
+        return self.invocation.function.offset(
             base, stored_as(buffer.dtype), self.index(index, per_lane)
         )
 
@@ -182,7 +182,7 @@ class Point:
 
     def as_stored(self, value: Value) -> Value:
         value = value.cast("zext", "i8") if value.element == "i1" else value
-        return self.frame.function.splat(value, self.lanes)
+        return self.invocation.function.splat(value, self.lanes)
 
     def store(self, buffer: Buffer, index: Index, values: Sequence[Value]) -> None:
         """Several values go to neighbouring elements, from `index` on."""

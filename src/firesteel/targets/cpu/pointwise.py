@@ -45,7 +45,7 @@ class Pointwise:
             nest.run(point, self.axes, lambda inner: _write(inner, self.writes))
 
     def _tiles(self, point: Point, nest: Nest, tiling: Tiling) -> None:
-        function, side = point.frame.function, self.lanes
+        function, side = point.invocation.function, self.lanes
         down, across = self.axes[-2:]
         (top, bottom), (left, right) = nest.range(point, down), nest.range(point, across)
         assert bottom is not None and right is not None
@@ -59,7 +59,7 @@ class Pointwise:
             nest.vectors(point, across, left, right, tile)
 
     def _tile(self, band: Point, tiling: Tiling, top: Value, height: Value, width: Value) -> None:
-        function, side, (down, across) = band.frame.function, self.lanes, self.axes[-2:]
+        function, side, (down, across) = band.invocation.function, self.lanes, self.axes[-2:]
         corner = band.at(down, top)
 
         def new_tile(buffer: Buffer) -> Value:

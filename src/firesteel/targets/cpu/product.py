@@ -12,7 +12,7 @@ from dataclasses import replace
 from firesteel.ir.access import by_stride, product_axes, stride
 from firesteel.ir.algebra import Substitution, dense_strides
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, Index, axis, dot, hint, product, single_atom, symbol
+from firesteel.ir.index import Atom, Index, axis, dot, hint, points_in, product, single_atom, symbol
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import load, rewrite, walk
@@ -58,7 +58,7 @@ class Block:
             atoms[single_atom(_start(old))] = start  # type: ignore[index]
             if stop is not None:
                 atoms[single_atom(_length(old, length))] = stop - start  # type: ignore[index]
-        return Point(point.frame, atoms)
+        return Point(point.invocation, atoms)
 
 
 def _start(old: Atom) -> Index:
@@ -100,7 +100,7 @@ class Product:
         rows = by_stride(rows, [(store.buffer, store.index) for store in kernel.stores])
         self.rows = Block(rows, _cut(rows, self._row_blocks(rows, threads), TILE_ROWS))
         self.columns = Block([self.column], {self.column: self.width})
-        depth = hint(product(each.extent for each in summed))
+        depth = hint(points_in(summed))
         self.depth = Block(summed, _cut(summed, max(-(-depth // PANEL_DEPTH), 1), 16))
         self.sharing = Sharing({**self.rows.lengths, **self.columns.lengths}, 1)
         self.scratch = [
@@ -112,7 +112,7 @@ class Product:
 
     def _row_blocks(self, rows: list[Atom], threads: int) -> int:
         height, panels = (
-            hint(product(a.extent for a in rows)),
+            hint(points_in(rows)),
             -(-hint(self.column.extent) // self.width),
         )
         blocks = max(-(-height // BLOCK_ROWS), 1)
@@ -126,7 +126,7 @@ class Product:
         return blocks
 
     def emit(self, point: Point, ranges: Ranges) -> None:
-        function, (panel, sums, row_offsets, offsets) = point.frame.function, self.scratch
+        function, (panel, sums, row_offsets, offsets) = point.invocation.function, self.scratch
         point = self.columns.enter(self.rows.enter(point, ranges), ranges)
         in_block = Substitution({**self.rows.place, **self.columns.place, **self.depth.place})
         (column,), place = self.columns.axes, self.streamed.index
@@ -154,17 +154,17 @@ class Product:
             self._clear(point, self.scratch[0])
 
     def _clear(self, point: Point, buffer: Buffer) -> None:
-        function, size = point.frame.function, point.index(buffer.sizes[0] * buffer.dtype.size)
+        function, size = point.invocation.function, point.index(buffer.sizes[0] * buffer.dtype.size)
         arguments = function.constant(0, "i8"), size, function.constant(False, "i1")
         function.call(
-            "llvm.memset.p0.i64", "void", SCALAR, point.frame.parameters[buffer], *arguments
+            "llvm.memset.p0.i64", "void", SCALAR, point.invocation.parameters[buffer], *arguments
         )
 
     @contextmanager
     def _stretches(self, point: Point) -> Iterator[Point]:
-        function, ranges = point.frame.function, {}
+        function, ranges = point.invocation.function, {}
         with ExitStack() as loops:
-            everything = point.index(product(each.extent for each in self.kernel.inner))
+            everything = point.index(points_in(self.kernel.inner))
             loops.enter_context(function.when(everything > 0))
             for each, length in self.depth.lengths.items():
                 extent = point.index(each.extent)
@@ -183,14 +183,14 @@ class Product:
         Nest([]).run(point, block.axes, write)
 
     def _repeat_last(self, point: Point, table: Buffer, size: Index) -> None:
-        function, last = point.frame.function, point.load(table, size - 1)
+        function, last = point.invocation.function, point.load(table, size - 1)
         function.store(point.address(table, size), function.splat(last, TILE_ROWS))
 
     def _next_panel(self, point: Point) -> tuple[Value, Value]:
         """The multiplier's cursor and pace. Weights that lie row after row can come from memory
         for the next panel while this one is multiplied."""
-        function, depth = point.frame.function, product(a.extent for a in self.kernel.inner)
-        start, pace = point.frame.parameters[self.scratch[0]], 0
+        function, depth = point.invocation.function, points_in(self.kernel.inner)
+        start, pace = point.invocation.parameters[self.scratch[0]], 0
         for node in walk([self.packed]):
             if node.op != "load" or node.index is None or node.children:
                 continue
@@ -203,7 +203,7 @@ class Product:
         return function.variable(start).address, point.index(pace)
 
     def _multiply(self, point: Point, adds: Value, ahead: tuple[Value, Value]) -> None:
-        function, parameters = point.frame.function, point.frame.parameters
+        function, parameters = point.invocation.function, point.invocation.parameters
         panel, sums, row_offsets, offsets = (parameters[buffer] for buffer in self.scratch)
         rows, depth = point.index(self.rows.size), point.index(self.depth.size)
         matrix = parameters[self.streamed.attr]

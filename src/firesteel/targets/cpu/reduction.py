@@ -3,11 +3,11 @@
 from firesteel.ir.access import fastest_axis
 from firesteel.ir.algebra import dense_strides
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, dot, hint, product
+from firesteel.ir.index import Index, dot, hint, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import REDUCTIONS, Expr, identity
-from firesteel.ir.stages import Sweep, stages_of
+from firesteel.ir.sweeps import Sweep, plan_sweeps
 from firesteel.targets.cpu.builder import Value
 from firesteel.targets.cpu.convert import ELEMENT, convert
 from firesteel.targets.cpu.loops import Nest, Ranges
@@ -21,16 +21,16 @@ LONGEST_PLAIN_SUM = 512
 
 class Reduction:
     def __init__(self, kernel: Kernel, native_lanes: int) -> None:
-        self.kernel, self.stages, self.native_lanes = kernel, stages_of(kernel), native_lanes
+        self.kernel, self.sweep_plan, self.native_lanes = kernel, plan_sweeps(kernel), native_lanes
         self.axes, self.vector_axis = list(kernel.outer), fastest_axis(kernel)
-        self.row_length = product(axis.extent for axis in kernel.inner)
-        self.first_sweep = stashed(kernel, self.stages)
+        self.row_length = points_in(kernel.inner)
+        self.first_sweep = stashed(kernel, self.sweep_plan)
         self.stash = {
             node: Buffer(f"stash{n}", f"stash{n}", node.dtype, "cpu", (self.row_length,), (1,))
             for n, node in enumerate(self.first_sweep)
         }
         self.scratch = list(self.stash.values())
-        work = [cost(sweep.roots) + 2 for sweep in self.stages.sweeps] or [1]
+        work = [cost(sweep.roots) + 2 for sweep in self.sweep_plan.sweeps] or [1]
         steps, self.column_lanes = dict.fromkeys(self.axes, 1), 0
         if self.vector_axis in steps:
             widest = native_lanes * (
@@ -40,14 +40,14 @@ class Reduction:
         self.sharing = share(steps, max(hint(self.row_length), 1), sum(work))
 
     def emit(self, point: Point, ranges: Ranges) -> None:
-        roots = [node for sweep in self.stages.sweeps for node in sweep.roots]
+        roots = [node for sweep in self.sweep_plan.sweeps for node in sweep.roots]
         Nest(roots, self.vector_axis, self.column_lanes, ranges).run(point, self.axes, self._row)
 
     def _row(self, point: Point) -> None:
-        for position, sweep in enumerate(self.stages.sweeps):
+        for position, sweep in enumerate(self.sweep_plan.sweeps):
             self._sweep(point, sweep, position)
-        point.prepare(store.value for store in self.stages.last_stores)
-        for store in self.stages.last_stores:
+        point.prepare(store.value for store in self.sweep_plan.last_stores)
+        for store in self.sweep_plan.last_stores:
             point.store(store.buffer, store.index, [point.values[store.value]])
 
     def _sweep(self, row: Point, sweep: Sweep, position: int) -> None:
@@ -82,7 +82,7 @@ class Reduction:
 
 class _Accumulator:
     def __init__(self, point: Point, node: Expr, lanes: int, terms: Index) -> None:
-        self.node, self.op, self.function = node, REDUCTIONS[node.attr], point.frame.function
+        self.node, self.op, self.function = node, REDUCTIONS[node.attr], point.invocation.function
         is_long = not isinstance(terms, int) or terms > LONGEST_PLAIN_SUM
         self.dtype = (
             DType.float64 if self.op == "add" and node.dtype.is_float and is_long else node.dtype

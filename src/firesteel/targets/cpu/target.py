@@ -6,42 +6,63 @@ import functools
 import struct
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from firesteel import kernel_map
+from firesteel.compat import private
+from firesteel.diagnose import kernel_map
+from firesteel.ir.device import Device
+from firesteel.ir.dtypes import DType
+from firesteel.ir.origin import Origin
 from firesteel.ir.program import Kernel
-from firesteel.ir.scalar import Failure
+from firesteel.ir.scalar import CheckError
+from firesteel.schedule import heuristics
+from firesteel.settings import Settings
 from firesteel.targets.cpu.build import BUILDER, Chip, host_chip, toolchain
 from firesteel.targets.cpu.emitter import emit_kernel
 from firesteel.targets.cpu.link import link
-from firesteel.targets.target import Code, Launch, argument_format
+from firesteel.targets.target import Allocate, Build, Code, Launch, Target, argument_format
 
 # ctypes lets go of the GIL for the length of the call.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 
 
 @dataclass(frozen=True)
-class CpuTarget:
-    chip: Chip = field(default_factory=host_chip)
+class CpuTarget(Target):
+    chip: Chip
+    threads: int
+    builder, source_suffix, comment = BUILDER, "ll", ";"
 
-    def emit(self, kernel: Kernel, name: str) -> Code:
-        module, failures = emit_kernel(kernel, name, self.chip.features, torch.get_num_threads())
+    @staticmethod
+    def describe(name: str) -> Device:
+        lanes = {"AVX512": 16, "AVX2": 8}.get(torch.backends.cpu.get_cpu_capability(), 4)
+        units = frozenset([DType.bfloat16] if private.cpu_has_bfloat16_products() else [])
+        return Device(name, "cpu", lanes, torch.get_num_threads(), units, heuristics.CPU)
+
+    @staticmethod
+    def identity() -> object:
+        return CpuTarget.describe("cpu"), host_chip(), toolchain()
+
+    @staticmethod
+    def on(device: Device, settings: Settings, build: Build) -> Target:
+        return CpuTarget(host_chip(), device.threads)
+
+    def allocator(self) -> Allocate:
+        return private.empty_strided_cpu
+
+    def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
+        module, failures = emit_kernel(kernel, name, self.chip.features, self.threads)
         helpers, layout = tuple(module.shared.values()), argument_format(kernel)
         return Code(name, str(module), BUILDER, self.chip, toolchain(), layout, failures, helpers)
 
-    def load(
-        self, code: Code, binary: bytes, file: str | None, line: int | None, *helpers: bytes
-    ) -> Launch:
-        linked = link(binary, code.name, _imports(), helpers)
+    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
+        linked = link(binaries[0], code.name, _imports(), binaries[1:])
+        file, line = (origin.file, origin.line) if origin else (None, None)
         kernel_map.announce(code.name, linked.address, linked.size, file, line)
-        entry, pack, failures = (
-            _Entry(linked.address),
-            struct.Struct(code.argument_format).pack,
-            code.details,
-        )
+        entry, failures = _Entry(linked.address), code.details
+        pack = struct.Struct(code.argument_format).pack
         entry.keeps_loaded = linked  # type: ignore[attr-defined]
 
         def launch(*arguments: float) -> None:
@@ -51,7 +72,7 @@ class CpuTarget:
         return launch
 
 
-def _error(status: int, failures: Sequence[Failure]) -> Exception:
+def _error(status: int, failures: Sequence[CheckError]) -> Exception:
     """The low byte says which check failed, and the rest is the value that failed it."""
     failure = failures[(status & 0xFF) - 1]
     return getattr(builtins, failure.exception)(failure.message.format(value=status >> 8))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from firesteel.compat import private
 from firesteel.targets.cuda.nvrtc import CudaUnavailable
 
 _OUT_OF_MEMORY = 2
@@ -86,7 +87,7 @@ def load(binary: bytes, name: str, threads: int, device: int) -> Callable[[int, 
         _call("cuModuleLoadData", byref(module), binary)
         _call("cuModuleGetFunction", byref(function), module, name.encode())
     launch_kernel = _library().cuLaunchKernel
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+    current_device, current_stream = private.current_cuda_device, private.current_cuda_stream
 
     def launch(blocks: int, packed: bytes) -> None:
         stream, argument = c_void_p(current_stream(device)), byref(c_char_p(packed))

@@ -8,7 +8,15 @@ stands by. That one is built only if it is ever needed.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from firesteel.ir.index import Atom, Index, Poly, hint, nested_atoms, product, sorted_terms
+from firesteel.ir.index import (
+    Atom,
+    Index,
+    Poly,
+    hint,
+    nested_atoms,
+    points_in,
+    sorted_terms,
+)
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.targets.cuda.body import Body
@@ -104,7 +112,7 @@ def _opening(
 
 def _magnitudes(kernel: Kernel) -> Iterator[str]:
     """Python expressions, the largest of which bounds every step in computing every index."""
-    counts = [product(axis.extent for axis in axes) for axes in (kernel.outer, kernel.inner)]
+    counts = [points_in(axes) for axes in (kernel.outer, kernel.inner)]
     counts.append(Spread(kernel.outer, choose_geometry(kernel, has_lanes=True)).count)  # with tiles
     constants = [i for _, i in kernel.accesses if not isinstance(i, Poly)]
     for index in (*counts, *constants, *kernel.indices):

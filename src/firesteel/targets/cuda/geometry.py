@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from firesteel.ir.access import fastest_axis, footprint, stride
 from firesteel.ir.algebra import exact_quotient
-from firesteel.ir.index import Atom, hint, product
+from firesteel.ir.index import Atom, hint, points_in
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import MATH
-from firesteel.ir.stages import stages_of
+from firesteel.ir.sweeps import plan_sweeps
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
@@ -91,7 +91,7 @@ def _lanes(axes: Sequence[Atom], wanted: int) -> dict[Atom, int]:
 
 
 def _steps(axes: Sequence[Atom], lanes: Mapping[Atom, int]) -> int:
-    points = hint(product(axis.extent for axis in axes))
+    points = hint(points_in(axes))
     return max(points // math.prod(lanes.get(axis, 1) for axis in axes), 1)
 
 
@@ -149,7 +149,7 @@ def _rows(kernel: Kernel, lanes: dict[Atom, int], most_points: int) -> Geometry:
         min(_power_above(steps), max(_power_above(_BUSY_THREADS / max(rows, 1)), WARP // 2)),
         1 if is_static else WARP,
     )
-    rereads = team > _LARGEST_TEAM and len(stages_of(kernel).sweeps) > 1
+    rereads = team > _LARGEST_TEAM and len(plan_sweeps(kernel).sweeps) > 1
     team = min(team, _REREADING_TEAM if rereads and most_points == _MOST_POINTS else _LARGEST_TEAM)
     unroll = math.ceil(steps / team)
     if unroll > most_unroll:
@@ -170,7 +170,7 @@ def _columns(kernel: Kernel, wanted: int, most_points: int) -> Geometry:
         threads = _LARGEST_TEAM
     most_unroll = max(min(most_points // width, 8), 1)
     team = _power_above(2 * _BUSY_THREADS / steps)
-    if len(stages_of(kernel).sweeps) > 1:  # what a block reads again must still be near
+    if len(plan_sweeps(kernel).sweeps) > 1:  # what a block reads again must still be near
         team = max(team, _power_above(rows / most_unroll))
     team = min(team, _power_below(rows // 2), threads // side_by_side)
     unroll = min(most_unroll, math.ceil(rows / team))

@@ -20,7 +20,7 @@ from firesteel.ir.scalar import (
     walk,
     where,
 )
-from firesteel.ir.stages import Sweep, stages_of
+from firesteel.ir.sweeps import Sweep, plan_sweeps
 from firesteel.targets.cuda.body import Body, Write
 from firesteel.targets.cuda.geometry import WARP, Geometry
 from firesteel.targets.cuda.operations import C_TYPE, literal, operate
@@ -57,7 +57,7 @@ class Loops:
         return self.names.setdefault(node, argument(Handle(name, ""), node.dtype))
 
     def write(self, index_type: str) -> None:
-        geometry, body, stages = self.geometry, self.body, stages_of(self.kernel)
+        geometry, body, sweep_plan = self.geometry, self.body, plan_sweeps(self.kernel)
         team, member = "thread / {0}", "thread % {0}"
         if geometry.team_stride > 1:
             team, member = member, team
@@ -66,12 +66,12 @@ class Loops:
         body.line(f"const {index_type} team = {team}, member = {member};".format(divisor))
         for axis, lanes in geometry.lanes.items():
             body.assume_multiple(axis.extent, lanes)
-        for sweep in stages.sweeps:
+        for sweep in sweep_plan.sweeps:
             self._sweep(sweep, index_type)
         writes = [
             write
             for row in range(len(self.rows))
-            for write in self._copy(row, _WHOLE_ROW, [], stages.last_stores)[1]
+            for write in self._copy(row, _WHOLE_ROW, [], sweep_plan.last_stores)[1]
         ]
         if geometry.team > 1 and any(write.buffer in self.kernel.reads for write in writes):
             body.values([write.value for write in writes])

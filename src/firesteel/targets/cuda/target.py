@@ -2,19 +2,30 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from firesteel.ir.program import Kernel
+from firesteel.ir.device import Device
+from firesteel.ir.dtypes import DType
+from firesteel.ir.origin import Origin
+from firesteel.ir.program import Kernel, Program
+from firesteel.schedule import heuristics
+from firesteel.settings import Settings
 from firesteel.targets.cuda import driver, nvrtc
 from firesteel.targets.cuda.emitter import Variants, emit_kernel
+from firesteel.targets.cuda.geometry import WARP
+from firesteel.targets.cuda.graphs.profile import Profile, profile_of
+from firesteel.targets.cuda.graphs.recording import copy_kernel
+from firesteel.targets.cuda.graphs.replayer import with_graphs
 from firesteel.targets.cuda.launch import Start, batch_launch, single_launch
 from firesteel.targets.cuda.nvrtc import BUILDER, Chip
-from firesteel.targets.target import Code, Launch, argument_format
+from firesteel.targets.target import Allocate, Build, Code, Launch, Run, Target, argument_format
+from firesteel.targets.tensors import cuda_allocator
 
-Build = Callable[[Code], bytes]
+# The oldest chip with tensor cores for each type.
+_TENSOR_CORES = {DType.float16: 70, DType.int8: 75, DType.bfloat16: 80, DType.float8_e4m3fn: 89}
 
 
 def cuda_major() -> int | None:
@@ -51,39 +62,67 @@ def chip_for(actual: int, asked: str | None) -> Chip:
 
 
 @dataclass(frozen=True)
-class CudaTarget:
-    device: int
+class CudaTarget(Target):
+    device: torch.device
     chip: Chip
     build: Build
+    builder, source_suffix, comment = BUILDER, "cu", "//"
 
-    def emit(self, kernel: Kernel, name: str) -> Code:
-        return self._code(kernel, name, emit_kernel(kernel, name))
+    @staticmethod
+    def describe(name: str) -> Device:
+        card = torch.cuda.get_device_properties(name)
+        threads = card.multi_processor_count * card.max_threads_per_multi_processor
+        units = frozenset(dtype for dtype, arch in _TENSOR_CORES.items() if _arch_of(name) >= arch)
+        return Device(name, "cuda", WARP, threads, units, heuristics.CUDA)
 
-    def emit_batch(self, kernel: Kernel, name: str) -> Code:
-        """Code whose launch takes any number of tuples, each with the arguments of one kernel."""
-        return self._code(kernel, name, emit_kernel(kernel, name, is_batch=True))
+    @staticmethod
+    def identity() -> object:
+        if not torch.cuda.is_initialized():
+            return None
+        names = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        cards = {
+            (torch.cuda.get_device_name(name), replace(CudaTarget.describe(name), name=""))
+            for name in names
+        }
+        current = torch.cuda.current_device()
+        return cards, current, _arch_of(names[current]), toolchain()
 
-    def _code(self, kernel: Kernel, name: str, variants: Variants) -> Code:
-        source, kinds = variants.quick.source, argument_format(kernel)
-        return Code(name, source, BUILDER, self.chip, toolchain(), kinds, variants)
+    @staticmethod
+    def on(device: Device, settings: Settings, build: Build) -> Target:
+        chip = chip_for(_arch_of(device.name), settings.cuda_arch)
+        return CudaTarget(torch.device(device.name), chip, build)
 
-    def load(
-        self, code: Code, binary: bytes, file: str | None, line: int | None, *helpers: bytes
-    ) -> Launch:
+    def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
+        variants, kinds = emit_kernel(kernel, name, is_batch), argument_format(kernel)
+        return Code(name, variants.quick.source, BUILDER, self.chip, toolchain(), kinds, variants)
+
+    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
         variants: Variants = code.details
 
         @functools.cache
         def general() -> Start:
             assert variants.general is not None
             built = self.build(replace(code, source=variants.general.source))
-            return driver.load(built, code.name, variants.general.threads, self.device)
+            return driver.load(built, code.name, variants.general.threads, self.device.index)
 
-        quick = driver.load(binary, code.name, variants.quick.threads, self.device)
+        quick = driver.load(binaries[0], code.name, variants.quick.threads, self.device.index)
         make_launch = single_launch if variants.capacity is None else batch_launch
         return make_launch(variants, code.argument_format, quick, general)
 
+    def allocator(self) -> Allocate:
+        return cuda_allocator(self.device)
 
-def target_on(device: str, asked_arch: str | None, build: Build) -> CudaTarget:
-    index = torch.device(device).index or 0
-    major, minor = torch.cuda.get_device_capability(index)
-    return CudaTarget(index, chip_for(10 * major + minor, asked_arch), build)
+    def profile(self, program: Program, trusts_inputs: bool) -> Profile | None:
+        return profile_of(program, trusts_inputs)
+
+    def replaying(self, run: Run, profile: Profile, mode: str) -> Run:
+        return with_graphs(run, profile, mode, self._copier)
+
+    def _copier(self) -> Launch:
+        code = self.emit(copy_kernel(str(self.device)), "firesteel_copy", is_batch=True)
+        return self.load(code, [self.build(code)], None)
+
+
+def _arch_of(name: str) -> int:
+    major, minor = torch.cuda.get_device_capability(name)
+    return 10 * major + minor

@@ -1,0 +1,1 @@
+"""The ways in: `compile`, the backend entry point and the compiled module."""

@@ -1,0 +1,1 @@
+"""What is kept on disk between starts: keys, entries, the store and its archives."""

@@ -1,0 +1,123 @@
+"""How whole graphs are kept in the cache, and found there.
+
+A graph's key leads to a list of variants. Each has the facts about sizes that tracing assumed, and
+the key of an entry with AOTAutograd's wrappers and our artifacts.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
+from torch._functorch._aot_autograd.frontend_utils import process_inputs
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from firesteel.cache import pickling
+from firesteel.cache.aot_wrappers import Wrappers, aot_config
+from firesteel.cache.graph_key import Line, graph_key, held_tensors, users_lines
+from firesteel.cache.shape_guards import ShapeGuards
+from firesteel.cache.store import Cache, make_key
+from firesteel.cache.uncacheable import Uncacheable, log
+from firesteel.driver.artifact import Artifact
+from firesteel.settings import Settings
+
+_MOST_VARIANTS = 16
+
+
+@dataclass(frozen=True)
+class _Variant:
+    facts: list[Any]
+    lines: list[Line]
+    key: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    wrappers: Wrappers
+    artifacts: tuple[Artifact, ...]  # inference alone, or forward and then backward
+
+
+@dataclass(frozen=True)
+class _Restart:
+    """Tracing found floats that must be constants, and had Dynamo capture the frame again."""
+
+    floats: set[str]
+
+    def repeat(self) -> None:
+        if not self.floats <= TensorifyState.force_specializations:
+            TensorifyState.force_specializations |= self.floats
+            raise TensorifyScalarRestartAnalysis
+
+
+class Slot:
+    """One graph's place in the cache."""
+
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: Settings) -> None:
+        context = TracingContext.get()
+        if settings.verify or settings.dump or torch.compiler.config.force_disable_caches:
+            raise Uncacheable("the settings ask for a fresh compile")
+        if context.fakify_first_call:
+            raise Uncacheable("the graph is one bucket of a distributed model")
+        if context.fake_mode is None or (shapes := context.fake_mode.shape_env) is None:
+            raise Uncacheable("the graph does not come from Dynamo")
+        held = list(held_tensors(module).values())
+        inputs = [*held, *inputs]
+        if not ShapeGuards(shapes).are_static:
+            fakes: Any = process_inputs(inputs, aot_config(len(held)), context.fake_mode, shapes)
+            inputs = fakes[0] if isinstance(fakes, tuple) else fakes
+        self._guards, self._cache = ShapeGuards(shapes), Cache(settings.cache)
+        self._key = graph_key(module, inputs, self._guards.known(), settings)
+        self._lines = list(dict.fromkeys(users_lines(module)))
+        self._alias_guards = context.guards_context.aotautograd_guards
+        self._alias_guard_count = len(self._alias_guards)
+        self._variant: _Variant | None = None  # the one that was loaded, or is to be saved
+
+    def load(self) -> Entry | None:
+        """A hit hands Dynamo what tracing had assumed about sizes."""
+        for variant in self._variants():
+            if self._guards.hold(variant.facts) and (data := self._cache.get(variant.key)):
+                entry = pickling.loads(data, dict(zip(variant.lines, self._lines, strict=True)))
+                if isinstance(entry, _Restart):
+                    entry.repeat()
+                    continue
+                self._guards.assume(variant.facts)
+                self._variant = variant
+                log.debug("loaded a graph")
+                return entry
+        return None
+
+    def note_trace(self, seen: dict[str, Any]) -> Wrappers:
+        """Once AOTAutograd has traced the graph, and before Dynamo goes on."""
+        if len(self._alias_guards) > self._alias_guard_count:
+            raise Uncacheable("tracing assumed something about how inputs overlap")
+        self._variant = self._variant_with(self._guards.learnt())
+        return Wrappers.of(seen)
+
+    def save(self, wrappers: Wrappers, artifacts: tuple[Artifact, ...]) -> None:
+        assert self._variant is not None
+        self._put(self._variant, Entry(wrappers.storable(), artifacts))
+        log.debug("saved a graph")
+
+    def save_restart(self) -> None:
+        self._put(self._variant_with([]), _Restart(TensorifyState.force_specializations))
+
+    def evict(self) -> None:
+        if self._variant:
+            self._cache.remove(self._variant.key)
+
+    def _variant_with(self, facts: list[Any]) -> _Variant:
+        key = make_key(graph=self._key, facts=list(map(str, facts)), lines=self._lines)
+        return _Variant(facts, self._lines, key)
+
+    def _put(self, variant: _Variant, entry: Entry | _Restart) -> None:
+        self._cache.put(variant.key, pickling.dumps(entry))
+        # Two processes that race here lose a variant at worst.
+        others = [other for other in self._variants() if other.key != variant.key]
+        self._cache.put(self._key, pickling.dumps([variant, *others][:_MOST_VARIANTS]))
+
+    def _variants(self) -> list[_Variant]:
+        data = self._cache.get(self._key)
+        return pickling.loads(data, {}) if data else []

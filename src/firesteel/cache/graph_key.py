@@ -1,0 +1,273 @@
+"""Names all that decides what one of Dynamo's graphs compiles to, or refuses to.
+
+The key holds the names of functions, not their code. So it admits only functions whose code a
+version number stands for, and only values that it can spell out in full.
+"""
+
+import os
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo.utils as dynamo_utils
+import torch.fx.experimental._config as shape_config
+from torch import fx
+from torch._subclasses import FakeTensor
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from firesteel.cache.store import make_key, source_digest
+from firesteel.cache.uncacheable import Uncacheable
+from firesteel.capture.nodes import origin_of
+from firesteel.compat.private import cuda_library_settings, storage_address
+from firesteel.settings import Settings
+from firesteel.targets.choose import TARGETS
+
+Line = tuple[str | None, int | None]
+
+# Taken once, soon after the imports: the files may be replaced while the process runs.
+_OUR_SOURCE = source_digest()
+
+_OP_NAMESPACES = ("aten", "prims")
+_BUILTIN_MODULES = ("torch", "_operator", "math", "builtins")
+# Other functions of torch can reach the user's code, through tables that the graph does not show.
+_PYTHON_MODULES = (
+    "einops.einops",
+    "einops.packing",
+    "torch",
+    "torch._functorch.predispatch",
+    "torch._functorch.vmap",
+    "torch._tensor",
+    "torch.amp.autocast_mode",
+    "torch.autograd.grad_mode",
+    "torch.functional",
+    "torch.fx.experimental.sym_node",
+    "torch.nn.attention",
+    "torch.nn.functional",
+)
+# Dynamo has traced all that these run, both ways for an autograd function, into subgraphs.
+_TRACED_THROUGH = (
+    "autograd_function_apply",
+    "tag_activation_checkpoint",
+    "wrap_activation_checkpoint",
+)
+_SELF_DESCRIBING = (
+    *(type(None), type(...), bool, int, float, complex, str),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_NUMPY_KINDS = ("int", "float", "complex")
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def graph_key(
+    module: fx.GraphModule, inputs: Sequence[Any], shapes: Any, settings: Settings
+) -> str:
+    """`inputs` are as AOTAutograd sees them, and `shapes` is what is known about their sizes."""
+    if hasattr(module, "saved_tensors_hooks_pack_0"):
+        raise Uncacheable("hooks for saved tensors are traced into the graph")
+    # Only which ops share a line counts, so that an edited file or a moved folder still hits.
+    lines: dict[Line, int] = {}
+    storages: dict[int, int] = {}
+    return make_key(
+        graph=_graph(module, {name: place for place, name in enumerate(held_tensors(module))}),
+        lines=[lines.setdefault(line, len(lines)) for line in users_lines(module)],
+        inputs=[_input(value, storages) for value in inputs],
+        shapes=shapes,
+        options=(settings.mode, settings.cuda_arch),
+        source=_OUR_SOURCE,
+        python=sys.version_info[:2],
+        torch=(str(torch.__version__), torch.version.git_version, torch.version.cuda),
+        devices=[target.identity() for target in TARGETS.values()],
+        modes=_modes(),
+        backends=_backend_settings(),
+        compiler=_compiler_settings(),
+    )
+
+
+def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
+    """A graph's own tensors, such as an optimiser's state. They go before its inputs."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *module.named_buffers(remove_duplicate=False)])
+
+
+def users_lines(module: fx.GraphModule) -> Iterator[Line]:
+    for graph_module in module.modules():
+        for node in graph_module.graph.nodes if isinstance(graph_module, fx.GraphModule) else ():
+            origin = origin_of(node)
+            yield origin.file, origin.line
+
+
+def _graph(module: fx.GraphModule, held: dict[str, int]) -> str:
+    if module.meta.get("_checkpoint_context_fn") is not None:
+        raise Uncacheable("a function of the user's chooses what a checkpoint saves")
+    places = {node: place for place, node in enumerate(module.graph.nodes)}
+    rows = []
+    for node in places:
+        example = node.meta.get("example_value")
+        notes = [
+            example if isinstance(example, _SYMBOLIC) else None,
+            node.meta.get("custom"),
+            node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"),
+        ]
+        operands = _text([node.args, node.kwargs, notes], places)
+        rows.append(f"{node.op} {_target(node, module, held)} {operands}")
+    return "\n".join(rows)
+
+
+def _target(node: fx.Node, module: fx.GraphModule, held: dict[str, int]) -> str:
+    name = str(node.target)
+    match node.op:
+        case "placeholder" | "output":
+            return ""
+        case "call_function":
+            return _function(node.target)
+        case "call_method":
+            method = getattr(torch.Tensor, name, None)
+            if isinstance(method, types.FunctionType) and not _is_in_package(method, "torch"):
+                raise Uncacheable(f"Tensor.{name} has been replaced")
+            return name
+        case "get_attr" if name in held:
+            return str(held[name])
+        case "get_attr" if isinstance(getattr(module, name, None), fx.GraphModule):
+            return f"({_graph(getattr(module, name), {})})"
+    raise Uncacheable(f"the graph uses the object {name}")
+
+
+def _function(function: Any) -> str:
+    if name := _numpy_function(function):
+        return f"numpy {name}"
+    if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        if str(function).partition(".")[0] in _OP_NAMESPACES:
+            return str(function)
+    elif isinstance(function, torch._ops.HigherOrderOperator):
+        if function.name() in _TRACED_THROUGH:
+            return function.name()
+    elif isinstance(function, types.BuiltinFunctionType):
+        module = function.__module__ or ""
+        if module in _BUILTIN_MODULES or module.split(".")[:2] == ["torch", "_C"]:
+            return f"{module}.{function.__qualname__}"
+    elif isinstance(function, types.FunctionType):
+        module, name = function.__module__, function.__name__
+        package = module.partition(".")[0]
+        is_listed = module in _PYTHON_MODULES and vars(sys.modules[module]).get(name) is function
+        if is_listed and _is_in_package(function, package):
+            return f"{module}.{name}@{sys.modules[package].__version__}"
+    elif function in (torch.Size, torch.autograd.function.FunctionCtx):
+        return function.__name__
+    raise Uncacheable(f"the code of {function} may change")
+
+
+def _numpy_function(function: Any) -> str | None:
+    """Dynamo hands NumPy's work to torch's own implementation of it."""
+    if function in (dynamo_utils.numpy_attr_wrapper, dynamo_utils.to_numpy_helper):
+        return function.__name__
+    if type(function) is dynamo_utils.numpy_method_wrapper:
+        return f"method {function.method}"
+    if type(function) is dynamo_utils.numpy_operator_wrapper:
+        return _function(function.op)
+    key = getattr(dynamo_utils, "numpy_wrapper_cache_key", lambda _: None)(function)
+    return key and str(key)
+
+
+def _is_in_package(function: types.FunctionType, package: str) -> bool:
+    """`functools.wraps` gives a replacement the original's names, but not its file."""
+    folder = os.path.dirname(sys.modules[package].__file__ or "")
+    return function.__code__.co_filename.startswith(folder + os.sep)
+
+
+def _text(value: Any, places: dict[fx.Node, int]) -> str:
+    if isinstance(value, fx.Node):
+        return f"%{places[value]}"
+    if type(value) in _SELF_DESCRIBING:
+        return repr(value)
+    if isinstance(value, _SYMBOLIC):
+        return f"<{value.node.expr}>"
+    if isinstance(value, slice):
+        items: Any = (value.start, value.stop, value.step)
+    elif isinstance(value, dict):
+        items = value.items()
+    elif isinstance(value, list | tuple):
+        items = value
+    else:
+        raise Uncacheable(f"a {type(value).__name__} cannot be spelt out")
+    return f"{type(value).__name__}({','.join(_text(item, places) for item in items)})"
+
+
+def _input(value: Any, storages: dict[int, int]) -> str:
+    if not isinstance(value, torch.Tensor):
+        return _text(value, {})
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
+    if not is_plain or value.layout != torch.strided or value.is_nested or value.is_quantized:
+        raise Uncacheable("an input is not a plain tensor")
+    facts = [
+        (value.dtype, value.device, value.shape, value.stride(), value.storage_offset()),
+        (value.requires_grad, value.is_leaf, value.is_inference(), value._is_view()),
+        (value.is_conj(), value.is_neg(), value._is_zerotensor()),
+        isinstance(value, torch.nn.Parameter),
+        getattr(value, "grad_dtype", None) if value.is_leaf else None,
+        storages.setdefault(storage_address(value), len(storages)),
+    ]
+    return _text(facts, {})
+
+
+def _modes() -> str:
+    function_modes = torch.overrides._get_current_function_mode_stack()
+    if (
+        not all(type(mode) is DeviceContext for mode in function_modes)
+        or not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch.autograd.forward_ad._current_level >= 0
+    ):
+        raise Uncacheable("a mode or a transform changes what ops do")
+    autocast = [
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in torch._C._autocast_supported_devices()
+    ]
+    modes = {
+        "default device": [mode.device for mode in function_modes],
+        "default dtype": torch.get_default_dtype(),
+        "grad": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+        "anomaly": torch.is_anomaly_enabled(),
+        "view replay": torch._C._is_view_replay_enabled(),
+        "autocast": (autocast, torch.is_autocast_cache_enabled()),
+        "deterministic": torch.get_deterministic_debug_mode(),
+        "fill empty tensors": torch._C._get_deterministic_fill_uninitialized_memory(),
+    }
+    return _text(modes, {})
+
+
+def _backend_settings() -> object:
+    """They choose among kernels for attention and convolution, and so among strides."""
+    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    einsum = torch.backends.opt_einsum
+    return {
+        "attention": [
+            *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
+            *(cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
+            *(cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
+        ],
+        "cuda": (cuda_library_settings(), cudnn.benchmark),
+        "cudnn": cudnn.version() if torch.cuda.is_initialized() else None,
+        "mkldnn": (mkldnn.enabled, mkldnn.deterministic, torch._C._get_nnpack_enabled()),
+        "precision": [
+            torch._C._get_fp32_precision_getter(backend, op)
+            for backend in ("cuda", "mkldnn")
+            for op in ("matmul", "conv", "rnn")
+        ],
+        "einsum": (einsum.is_available(), einsum.enabled, einsum.strategy),
+    }
+
+
+def _compiler_settings() -> object:
+    settings = {
+        "autograd": torch._functorch.config.get_config_copy(),
+        "shapes": shape_config.get_config_copy(),  # type: ignore[attr-defined]
+        "numpy": [getattr(torch._dynamo.config, f"numpy_default_{kind}") for kind in _NUMPY_KINDS],
+        "tag": torch.compiler.config.cache_key_tag,
+    }
+    try:
+        return make_key(**settings)
+    except TypeError as error:  # a function, such as the user's own pass
+        raise Uncacheable(f"a setting cannot be spelt out: {error}") from error

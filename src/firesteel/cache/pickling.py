@@ -1,0 +1,68 @@
+"""Pickles cached graphs. What would not come back the same in another process is refused."""
+
+import io
+import operator
+import pickle
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from firesteel.cache.graph_key import Line
+from firesteel.cache.uncacheable import Uncacheable
+from firesteel.ir.origin import Origin
+
+_TIED_TO_A_TRACE = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.GraphModule)
+
+
+def dumps(value: Any) -> bytes:
+    file = io.BytesIO()
+    try:
+        with _disable_current_modes():
+            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise Uncacheable(f"the compiled graph cannot be pickled: {error}") from error
+    return file.getvalue()
+
+
+def loads(data: bytes, moved: Mapping[Line, Line]) -> Any:
+    """`moved` says where the user's lines are now."""
+    with _disable_current_modes():
+        return _Unpickler(data, moved).load()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Origin):
+            return Origin, (value.node, value.op, value.file, value.line)
+        if isinstance(value, _TIED_TO_A_TRACE):
+            raise Uncacheable(f"the compiled graph holds a {type(value).__name__}")
+        if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
+            is_higher_order = isinstance(value, torch._ops.HigherOrderOperator)
+            name = f"higher_order.{value.name()}" if is_higher_order else str(value)
+            if _find_op(name) is not value:
+                raise Uncacheable(f"{value} cannot be found by its name")
+            return _find_op, (name,)
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, moved: Mapping[Line, Line]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._moved = moved
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._origin if found is Origin else found
+
+    def _origin(self, *fields: Any) -> Origin:
+        origin = Origin(*fields)
+        file, line = self._moved.get((origin.file, origin.line), (origin.file, origin.line))
+        return replace(origin, file=file, line=line)
+
+
+def _find_op(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)

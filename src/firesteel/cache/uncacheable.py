@@ -1,0 +1,28 @@
+"""A graph that cannot be cached is compiled as usual, and only a log says why."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch._dynamo.exc import RestartAnalysis
+
+log = logging.getLogger("firesteel.frontend.caching")  # a released name
+
+
+class Uncacheable(Exception):
+    """This graph has to be compiled at every start. The message says why."""
+
+
+@contextmanager
+def optional(action: str, strict: bool) -> Iterator[None]:
+    """No fault of the cache ends a job. Under `strict` it is at least not hidden."""
+    try:
+        yield
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        is_fault = not isinstance(error, Uncacheable)
+        log.debug("did not %s a graph: %s", action, error, exc_info=is_fault)
+        if is_fault and strict:
+            warnings.warn(f"Firesteel could not {action} a graph: {error!r}", stacklevel=1)

@@ -1,0 +1,113 @@
+"""From Dynamo's graph to functional ATen graphs, forward and backward."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo import disable
+from torch._dynamo.utils import counters, flatten_graph_inputs
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext, detect_fake_mode, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+from firesteel.capture.decompositions import decompositions
+from firesteel.capture.nodes import GraphFunction, example_of, placeholders_of
+from firesteel.capture.partition import partition
+from firesteel.capture.tensors import MemoryOrder, tensors_in
+from firesteel.compat.patches import Scope
+from firesteel.compat.patching import Original, applied, configured
+from firesteel.runtime.builds import warm_up
+from firesteel.targets.choose import TARGETS
+from firesteel.targets.target import Run
+
+CompileAten = Callable[[GraphModule, str], Run]  # takes a graph and its role
+
+
+def compile_with_autograd(
+    module: GraphModule, example_inputs: Sequence[Any], compile_aten: CompileAten
+) -> GraphFunction:
+    """Act as a Dynamo backend. The backward graph reaches `compile_aten` inside `.backward()`."""
+    if any(isinstance(value, list | tuple | dict) for value in example_inputs):  # compiled autograd
+        compile_flat = partial(compile_with_autograd, compile_aten=compile_aten)
+        return flatten_graph_inputs(module, example_inputs, compile_flat)
+
+    def compiler(role: str) -> Callable[..., Any]:
+        def compile_graph(graph: GraphModule, _inputs: Sequence[Any]) -> Run:
+            return boxed(compile_aten(graph, role), role)
+
+        return disable(compile_graph) if role == "backward" else compile_graph
+
+    # The build workers get ready meanwhile.
+    for kind in TARGETS.keys() & {tensor.device.type for tensor in tensors_in(example_inputs)}:
+        warm_up(TARGETS[kind].builder)
+    counters["aot_autograd"]["total"] += 1
+    with applied(Scope.OWN_AUTOGRAD), eager_gradients():
+        # Dynamo's usual wrapper around this call would import most of Inductor first.
+        return aot_module_simplified(
+            module,
+            example_inputs,
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            inference_compiler=compiler("inference"),
+            decompositions=decompositions(),
+            partition_fn=partition,
+            keep_inference_input_mutations=True,
+        )
+
+
+def boxed(run: Run, role: str) -> Run:
+    """In the form in which AOTAutograd calls a compiled graph."""
+
+    def call(inputs: list[Any]) -> Sequence[Any]:
+        return run(inputs)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    # `.backward()` may be called from code that Dynamo is watching.
+    return disable(call) if role == "backward" else call
+
+
+def trace_again(module: GraphModule) -> dict[str, GraphModule]:
+    """The ATen graphs by role. Long after Dynamo has finished, the graph's fakes are enough."""
+    graphs: dict[str, GraphModule] = {}
+    examples = [example_of(node) for node in placeholders_of(module.graph)]
+    with (
+        torch._dynamo.convert_frame.compile_lock,
+        _disable_current_modes(),
+        tracing(TracingContext(fake_mode_of(module))),
+        configured({"functorch.force_non_lazy_backward_lowering": True}),
+    ):
+        compile_with_autograd(module, examples, lambda graph, role: graphs.setdefault(role, graph))
+    return graphs
+
+
+def fake_mode_of(module: GraphModule) -> Any:
+    values = [example_of(node) for node in module.graph.nodes]
+    with tracing(None):
+        return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
+
+
+@contextmanager
+def eager_gradients() -> Iterator[None]:
+    """Corrections to how AOTAutograd traces a backward graph, for any backend."""
+    # Under the forward's autocast, what a model keeps in float32 would get 16-bit gradients.
+    is_default = getattr(torch._functorch.config, "backward_pass_autocast", "") == "same_as_forward"
+    settings = {"functorch.backward_pass_autocast": "off"} if is_default else {}
+    with applied(Scope.AUTOGRAD), configured(settings):
+        yield
+
+
+def keep_gradient_dense(original: Original, result: Tensor, *args: Any, **more: Any) -> Any:
+    is_dense = MemoryOrder.of(result).is_dense
+    with configured({} if is_dense else {"functorch.guess_tangent_strides_as_outputs": False}):
+        return original(result, *args, **more)
+
+
+def keep_linalg_checks(original: Original, node: Node, *args: Any, **more: Any) -> bool:
+    is_check = node.target is torch.ops.aten._linalg_check_errors.default
+    return is_check or original(node, *args, **more)

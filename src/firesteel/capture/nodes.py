@@ -1,0 +1,99 @@
+"""Reading an fx graph's nodes: their fake values, their names and the user's lines."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from firesteel.ir.origin import Origin
+
+_FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
+_TORCH_FOLDER = torch.__file__.removesuffix("__init__.py")
+GraphFunction = Callable[..., Sequence[Any]]  # called as Dynamo calls a graph
+SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def example_of(node: Node) -> Any:
+    """The node's fake value, in a graph from Dynamo or from AOTAutograd."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def needs_gradient(node: Node) -> bool:
+    return any(getattr(value, "requires_grad", False) for value in tree_leaves(example_of(node)))
+
+
+def placeholders_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def calls_of(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op.startswith("call_")]
+
+
+def ops_of(graph: Graph) -> list[Node]:
+    return [node for node in calls_of(graph) if not is_unpacking(node)]
+
+
+def results_of(graph: Graph) -> Sequence[Any]:
+    return graph.output_node().args[0]  # type: ignore[return-value]
+
+
+def is_unpacking(node: Node) -> bool:
+    """Whether the node only takes one result out of an op's several."""
+    source = node.args[0] if node.target is operator.getitem else None
+    return isinstance(source, Node) and isinstance(example_of(source), tuple | list)
+
+
+def op_name(node: Node) -> str:
+    if isinstance(node.target, str) or hasattr(node.target, "_schema"):
+        return str(node.target)
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def is_in_torch(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER)
+
+
+@lru_cache(maxsize=1024)
+def users_line(stack: str) -> tuple[str, int] | None:
+    """The innermost line of a printed stack, outside torch if there is one."""
+    frames = [(file, int(line)) for file, line in _FRAME.findall(stack)]
+    frames = [frame for frame in frames if not is_in_torch(frame[0])] or frames
+    return frames[-1] if frames else None
+
+
+def origin_of(node: Node) -> Origin:
+    return Origin(node.name, op_name(node), *users_line(node.meta.get("stack_trace") or "") or ())
+
+
+def whole_graph(module: GraphModule) -> list[Origin]:
+    """Where the graph begins, for a fault that lies in no one op."""
+    return [replace(origin_of(node), op="a whole graph") for node in calls_of(module.graph)[:1]]
+
+
+def is_recomputed(node: Node) -> bool:
+    """Constants and arithmetic on scalar inputs are repeated in each piece that needs them.
+
+    Passing a symbolic float from piece to piece would fix its value.
+    """
+    if node.op == "get_attr":
+        return True
+    value = example_of(node)
+    if node.op == "placeholder" or not isinstance(value, SCALARS) or not value.node.has_hint():
+        return False
+    if node.target == "item":
+        return node.all_input_nodes[0].op == "placeholder"
+    return all(
+        is_recomputed(source) or (source.op == "placeholder" and is_scalar(source))
+        for source in node.all_input_nodes
+    )
+
+
+def is_scalar(node: Node) -> bool:
+    return isinstance(example_of(node), SCALARS)

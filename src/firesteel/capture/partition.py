@@ -1,0 +1,100 @@
+"""Splits the joint graph into forward and backward: torch's min-cut, told what we can fuse."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
+
+from firesteel.capture.reader import has_effects
+from firesteel.capture.tensors import MemoryOrder, storage_of
+
+aten = torch.ops.aten
+
+_CHEAP = (aten.sub.Tensor, aten._to_copy.default, aten.clone.default)
+
+
+def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    _skip_detaches(joint.graph)
+    _eliminate_common_subexpressions(joint.graph)
+    for write in joint.graph.find_nodes(op="call_function", target=aten.copy_.default):
+        _never_recompute_from(write.all_input_nodes[0])
+    for node in joint.graph.nodes:
+        # The min-cut believes that a loss needs its log-probabilities in memory, and saves them.
+        traced_from = str(node.meta.get("original_aten"))  # not always the very same object
+        if node.target in _CHEAP and traced_from == "aten._log_softmax.default":
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    _separate_gradients(backward)
+    return forward, backward
+
+
+def _separate_gradients(backward: fx.GraphModule) -> None:
+    """Autograd may keep a gradient as a weight's `.grad`, so no two may share an element."""
+    output = backward.graph.output_node()
+    gradients: list[Any] = list(output.args[0])  # type: ignore[arg-type]
+    sharers: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for position, node in enumerate(gradients):
+        if not isinstance(node, fx.Node) or (storage := _storage(node)) is None:
+            continue
+        value = node.meta["val"]
+        if not any(_may_be_kept_twice(value, other) for other in sharers[storage]):
+            sharers[storage].append(value)
+            continue
+        with backward.graph.inserting_before(output), value.fake_mode:
+            gradients[position] = backward.graph.call_function(aten.clone.default, (node,))
+            gradients[position].meta = node.meta | {"val": value.clone()}
+        output.update_arg(0, tuple(gradients))
+        backward.recompile()
+
+
+def _may_be_kept_twice(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Autograd copies a gradient that is not dense, and a dense one is `numel` elements long."""
+    if not (MemoryOrder.of(first).is_dense and MemoryOrder.of(second).is_dense):
+        return False
+    return not any(
+        statically_known_true(low.storage_offset() + low.numel() <= high.storage_offset())
+        for low, high in ((first, second), (second, first))
+    )
+
+
+def _never_recompute_from(overwritten: fx.Node) -> None:
+    """By the time of the backward pass, this input will hold its new value."""
+    for user in overwritten.users:
+        if _storage(user) == _storage(overwritten):
+            _never_recompute_from(user)
+        elif _storage(user) is not None:
+            user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+
+
+def _eliminate_common_subexpressions(graph: fx.Graph) -> None:
+    """Compute each pure op once, so that it is saved once. Results stay distinct tensors."""
+    kept_apart = {None, *map(_storage, graph.output_node().all_input_nodes)}
+    seen: dict[tuple[Any, ...], fx.Node] = {}
+    for node in list(graph.nodes):
+        target = node.target
+        if not isinstance(target, torch._ops.OpOverload):
+            continue
+        if target._schema.is_mutable:
+            seen.clear()
+        is_pure = not has_effects(target) and not node.meta.get("unbacked_bindings")
+        if is_pure and _storage(node) not in kept_apart and "empty" not in target.__name__:
+            key = (target, repr(node.args), repr(node.kwargs), node.meta.get("recompute"))
+            if (first := seen.setdefault(key, node)) is not node:
+                node.replace_all_uses_with(first)
+                graph.erase_node(node)
+
+
+def _skip_detaches(graph: fx.Graph) -> None:
+    """Autograd detaches what it saves, and the min-cut would never recompute through that."""
+    for node in graph.find_nodes(op="call_function", target=aten.detach.default):
+        (source,) = node.all_input_nodes
+        for user in [user for user in node.users if user.op != "output"]:
+            user.replace_input_with(node, source)
+
+
+def _storage(node: fx.Node) -> int | None:
+    return storage_of(node.meta.get("val"))

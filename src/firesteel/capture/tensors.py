@@ -1,0 +1,62 @@
+"""Facts about a tensor, real or fake, found without adding a guard."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from firesteel.compat.private import storage_address
+
+
+@dataclass(frozen=True)
+class MemoryOrder:
+    """At the first call, of the dimensions longer than 1. The default is a contiguous tensor's."""
+
+    order: tuple[int, ...] = ()  # the slowest first
+    is_dense: bool = True  # non-overlapping, and covering all that it spans
+
+    @staticmethod
+    def of(value: object) -> "MemoryOrder":
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+            return MemoryOrder()
+        if value.is_nested or free_unbacked_symbols(value):
+            return MemoryOrder()
+        sizes, strides = list(map(_hint, value.shape)), list(map(_hint, value.stride()))
+        dims = [dim for dim, size in enumerate(sizes) if size > 1]
+        order = sorted(dims, key=lambda dim: -strides[dim])
+        packed = [
+            math.prod(sizes[dim] for dim in order[place + 1 :]) for place in range(len(order))
+        ]
+        return MemoryOrder(tuple(order), packed == [strides[dim] for dim in order])
+
+    @property
+    def is_permuted(self) -> bool:
+        return list(self.order) != sorted(self.order)
+
+    @property
+    def is_channels_last(self) -> bool:
+        return list(self.order) == sorted(self.order, key=lambda dim: (dim == 1, dim))
+
+
+def _hint(size: int | torch.SymInt) -> int:
+    return size if isinstance(size, int) else size.node.hint
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is fully described by a storage, sizes and strides."""
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
+def storage_of(value: Any) -> int | None:
+    """Equal for tensors, real or fake, that share memory."""
+    if isinstance(value, torch.Tensor) and torch._C._has_storage(value):
+        return storage_address(value)
+    return None

@@ -1,0 +1,265 @@
+"""The table of all that Firesteel changes in torch. `patching.py` puts it into effect."""
+
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+
+
+class Scope(Enum):
+    """When a row is in effect. Outside it, and in every other thread, torch is as it was."""
+
+    PROCESS = auto()  # from the backend's import on, for frames whose backend is ours
+    RUN = auto()  # in a program under `firesteel run` or `firesteel minify`
+    CAPTURE = auto()  # while Dynamo captures one of our frames
+    BREAKS = auto()  # the same, for breaks that are worth an error under `fullgraph`
+    OPTIONAL_BREAKS = auto()  # the same, unless `fullgraph` makes a break an error
+    OBSERVING = auto()  # the first attempt at a frame
+    STATIC_RETRY = auto()
+    BREAKING_RETRY = auto()
+    AUTOGRAD = auto()  # while a graph is traced for any backend that we contain
+    OWN_AUTOGRAD = auto()  # the same, for our own compiler
+    FOREIGN_AUTOGRAD = auto()  # the same, for another
+    CACHING = auto()  # while a graph is traced that the cache could keep
+
+
+class Patch(NamedTuple):
+    """`target` ends in the parameters that it must have: `[x]` is in some versions only, `a|b` has
+    either name, and `...` is any more. `wrapper`, in this package, takes the original first. It is
+    named and not imported, so that one which cannot load costs only its own row."""
+
+    scope: Scope
+    target: str
+    wrapper: str
+    why: str
+    upstream: int | None = None  # the report at github.com/pytorch/pytorch/issues
+    since: tuple[int, int] = (2, 10)  # the versions of torch that need it
+    until: tuple[int, int] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.target.partition("(")[0]
+
+    @property
+    def is_needed(self) -> bool:
+        return self.since <= RELEASE <= (self.until or RELEASE)
+
+
+_CONVERTER = "torch._dynamo.convert_frame:"
+_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+_VARIABLES = "torch._dynamo.variables:"
+_CREATE_PROXY = "torch._dynamo.output_graph:OutputGraph.create_proxy(self, *args, **kwargs)"
+_CALL = "(self, tx, args, kwargs)"
+_AOT = "torch._functorch._aot_autograd"
+
+PATCHES = (
+    Patch(
+        Scope.PROCESS,
+        f"{_CONVERTER}CatchErrorsWrapper.__call__(self, frame, cache_entry, frame_state)",
+        "contain.frame:FrameHook",
+        "A fault in Dynamo would end the job. Every patch on capture is reached from here.",
+    ),
+    Patch(
+        Scope.RUN,
+        "torch:compile(model, ...)",
+        "launch.redirect:redirected",
+        "An unchanged program asks for Inductor.",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        "torch:SymInt.__round__(self, ndigits)",
+        "semantics.dynamo_fixes:round_to_digits",
+        "round() of a symbolic size ignores the digits.",
+        upstream=198064,
+    ),
+    *(
+        Patch(
+            Scope.CAPTURE,
+            f"torch:{number}.__floordiv__(self, other)",
+            "semantics.dynamo_fixes:floor_exact_quotient",
+            "The rounded quotient is floored, which makes 10 of 1 // 0.1. Python makes 9.",
+        )
+        for number in ("SymInt", "SymFloat")
+    ),
+    Patch(
+        Scope.CAPTURE,
+        "torch._subclasses.fake_tensor:SymNumberMemoDescriptor.__get__(self, obj, objtype)",
+        "semantics.dynamo_fixes:forget_overwritten_value",
+        "A 0-d float64 input keeps its old value after a write, and the write is dropped.",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        "torch._dynamo.utils:get_optimize_ddp_mode()",
+        "semantics.dynamo_fixes:skip_ddp_splitter",
+        "torch's splitter for DDP fails on some graphs. We cut at the buckets ourselves.",
+        upstream=134182,
+    ),
+    Patch(
+        Scope.CAPTURE,
+        f"{_VARIABLES}UnspecializedNNModuleVariable.call_function{_CALL}",
+        "semantics.dynamo_fixes:guard_global_hooks",
+        "A hook for all modules that is added after the first call is not noticed.",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        f"{_VARIABLES}UserDefinedObjectVariable.get_source_by_walking_mro(self, [tx, ]name)",
+        "semantics.dynamo_fixes:guard_method",
+        "A method that is replaced on its class is not noticed.",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        "torch._dynamo.variables.builder:VariableBuilder.wrap_listlike(self, value)",
+        "semantics.dynamo_fixes:keep_maxlen",
+        "A deque from outside grows beyond its maxlen.",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        f"{_VARIABLES}BuiltinVariable.call_function{_CALL}",
+        "semantics.dynamo_fixes:respell_format",
+        "format(value, spec) is taken for str(value).format(spec).",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        f"{_TRANSLATOR}._format_value(self, fmt_spec, flags)",
+        "semantics.dynamo_fixes:format_symbolic_field",
+        "An f-string formats a symbolic number's text, or gives the number itself.",
+        upstream=129882,
+    ),
+    Patch(
+        Scope.CAPTURE,
+        f"{_VARIABLES}TorchInGraphFunctionVariable.call_function{_CALL}",
+        "semantics.dynamo_fixes:infer_fill_type",
+        "torch.full gives floats, whatever the type of the 0-d tensor that is its value.",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        _CREATE_PROXY,
+        "semantics.dynamo_fixes:respell_trivial_dropout",
+        "Dropout copies where nothing is dropped, and draws numbers where everything is.",
+        upstream=115249,
+    ),
+    Patch(
+        Scope.CAPTURE,
+        "torch._dynamo.trace_rules:check(obj, is_inlined_call[, frame])",
+        "contain.frame:skip_unless_sequential",
+        "No graph starts in torch's own code, although an nn.Sequential can be a whole model.",
+    ),
+    Patch(
+        Scope.CAPTURE,
+        "torch._dynamo.symbolic_convert:get_funcname(filename, lineno)",
+        "capture.speedups:name_only_if_logged",
+        "To name a function in a log line its whole file is tokenized, even with logs off.",
+    ),
+    Patch(
+        Scope.BREAKS,
+        f"{_VARIABLES}AutogradFunctionVariable.call_apply{_CALL}",
+        "semantics.graph_breaks:at_custom_gradients",
+        "An autograd.Function loses its own rules under a transform, and gets zeros for None.",
+        upstream=192985,
+    ),
+    Patch(
+        Scope.OPTIONAL_BREAKS,
+        _CREATE_PROXY,
+        "semantics.graph_breaks:at_handled_ops",
+        "An error that a compiled graph raises passes by the except clauses around its ops.",
+    ),
+    Patch(
+        Scope.OPTIONAL_BREAKS,
+        f"{_VARIABLES}UnspecializedNNModuleVariable.call_function{_CALL}",
+        "semantics.graph_breaks:at_padded_encoders",
+        "Traced, nn.TransformerEncoder does not give zeros for padding in inference.",
+    ),
+    Patch(
+        Scope.OPTIONAL_BREAKS,
+        f"{_VARIABLES}BuiltinVariable._handle_insert_op_in_graph{_CALL}",
+        "semantics.graph_breaks:at_numpy_scalars",
+        "A NumPy scalar becomes a tensor, whose type counts for more than a number's.",
+    ),
+    Patch(
+        Scope.BREAKING_RETRY,
+        f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)",
+        "semantics.graph_breaks:at_failing_calls",
+        "A call that cannot be traced costs its whole frame.",
+    ),
+    Patch(
+        Scope.OBSERVING,
+        "torch._dynamo.utils:run_node(tracer, node, args, kwargs, nnmodule)",
+        "capture.observer:Observer.run_node",
+        "An op's error on fake tensors does not say whether eager mode would raise too.",
+    ),
+    Patch(
+        Scope.OBSERVING,
+        f"{_TRANSLATOR}.log_graph_break(self, code_options, reason, exc|user_stack)",
+        "capture.observer:Observer.log_graph_break",
+        "Graph breaks go only to a log, and the report lists them.",
+    ),
+    Patch(
+        Scope.OBSERVING,
+        f"{_CONVERTER}get_and_maybe_log_recompilation_reasons(cache_entry|cache_entries, ...)",
+        "capture.observer:Observer.failed_guards",
+        "The guard behind a recompile goes only to a log, and the report names it.",
+    ),
+    Patch(
+        Scope.OBSERVING,
+        f"{_CONVERTER}exceeds_recompile_limit(cache_size, compile_id)",
+        "capture.observer:Observer.exceeds_limit",
+        "Recompiles and their limit go only to a log, and the report lists them.",
+    ),
+    Patch(
+        Scope.AUTOGRAD,
+        f"{_AOT}.schemas:MemoryFormatMeta.from_tensor(t[, force_use_memory_format])",
+        "capture.aot:keep_gradient_dense",
+        "A gradient is copied to its result's strides, which loses elements where those overlap.",
+    ),
+    Patch(
+        Scope.AUTOGRAD,
+        "torch.fx:Node.is_impure(self, impure_random)",
+        "capture.aot:keep_linalg_checks",
+        "The check that raises the errors of cholesky and its kin is dropped as dead code.",
+        upstream=182965,
+        until=(2, 10),
+    ),
+    Patch(
+        Scope.OWN_AUTOGRAD,
+        "torch._decomp.decompositions:_upsample_nearest(input, output_size, scales, exact)",
+        "capture.decompositions:upsample_by_repeating",
+        "Upsampling is traced as indexing, whose gradient is a slow scatter and not a sum.",
+    ),
+    *(
+        Patch(
+            Scope.CACHING,
+            f"{_AOT}.graph_compile:_cache_{graph}_info(aot_config, ...)",
+            "cache.aot_wrappers:note_arguments",
+            "The record of AOTAutograd's wrappers is made only for Inductor's own cache.",
+        )
+        for graph in ("inference", "autograd")
+    ),
+)
+
+# torch's own switches, as `dynamo.x` for `torch._dynamo.config.x`.
+SETTINGS: dict[Scope, dict[str, object]] = {
+    Scope.CAPTURE: {
+        "dynamo.skip_nnmodule_hook_guards": False,  # a hook that is added later must take effect
+        "dynamo.suppress_errors": False,  # a fault must reach us
+        "dynamo.record_runtime_overhead": False,  # a profiler's mark, which costs every call
+        # Left whole, a nested region would be a library call. Equal kernels build once anyway.
+        **({"dynamo.inline_invoke_subgraph": True} if RELEASE >= (2, 12) else {}),
+    },
+    Scope.OPTIONAL_BREAKS: {"dynamo.use_numpy_random_stream": True},  # and not torch's generator
+    Scope.STATIC_RETRY: {
+        "dynamo.allow_ignore_mark_dynamic": True,
+        "dynamo.assume_static_by_default": True,
+        "dynamo.automatic_dynamic_shapes": False,
+        "dynamo.specialize_float": True,
+    },
+    Scope.OWN_AUTOGRAD: {
+        "functorch.cse": False,  # it imports all of Inductor, and takes 0.0 for -0.0
+        "functorch.graphsafe_rng_functionalization": False,  # it draws other numbers than eager
+    },
+    Scope.FOREIGN_AUTOGRAD: {
+        "functorch.force_non_lazy_backward_lowering": True,  # so that its fault can be searched
+        "functorch.donated_buffer": False,  # or `retain_graph=True` is refused
+    },
+}

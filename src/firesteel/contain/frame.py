@@ -1,0 +1,240 @@
+"""Recovery from a fault in Dynamo: the frame is tried again in plainer ways.
+
+First with static sizes, then with a graph break at the failing call, then without our patches.
+Failing that it runs as Python, while the functions that it calls are still compiled.
+"""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from types import CodeType
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._dynamo import exc, trace_rules
+from torch._dynamo.convert_frame import ConvertFrameAssert, compile_lock
+from torch._dynamo.decorators import _nonrecursive_disable_wrapper_code
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+from firesteel.capture.nodes import op_name, users_line
+from firesteel.capture.observer import Observer, quietly
+from firesteel.capture.speedups import collecting_rarely
+from firesteel.compat import patching
+from firesteel.compat.patches import RELEASE, Scope
+from firesteel.compat.patching import Original
+from firesteel.contain.errors import eager_fails_too, must_pass
+from firesteel.contain.faults import Fault, Reporter
+from firesteel.contain.snapshot import has_saving_hooks
+from firesteel.ir.origin import Origin
+from firesteel.semantics.checkpoints import prefer_older_code
+from firesteel.semantics.rules import EagerRule
+
+# Each static retry uses up one of the frame's few cache entries, so it is no way to go on for ever.
+_MOST_STATIC_RETRIES = 4
+# An error of the user's leaves the frame as it was, unless the program raises it all the time.
+_MOST_PASSING_ERRORS = 3
+
+_INNER = "_torchdynamo_orig_backend"  # what each of Dynamo's wrappers calls the next
+_ASKED_FOR = (exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit, exc.RecompileError)
+
+# Dynamo starts no graph in torch's own code, but this function can be a whole model.
+_SEQUENTIAL = torch.nn.Sequential.forward.__code__
+
+
+class RecompileLimit(Exception):
+    pass
+
+
+@dataclass
+class History:
+    """What has happened to one function. It lives in Dynamo's state, and is reset with it."""
+
+    static_retries: int = 0
+    user_errors: int = 0
+    is_given_up: bool = False
+    is_checkpointed: bool = False
+    guards: list[tuple[object, Any]] = field(default_factory=list)  # whose, and a weak reference
+
+
+class FrameHook:
+    """Stands in the place of Dynamo's callback, and hands other backends the original itself.
+
+    Dynamo calls it only for a frame that it has no code for, so a steady call pays nothing.
+    """
+
+    def __init__(self, reporter_of: Callable[[Any], Reporter | None], original: Original) -> None:
+        self._reporter_of, self._original = reporter_of, original
+        if _INNER not in inspect.unwrap(original).__code__.co_names:
+            patching.warn_of_missing(_INNER)  # Without it, no backend would look like ours.
+
+    def __get__(self, callback: Any, owner: type | None = None) -> Original:
+        convert, backend = self._original.__get__(callback, owner), callback
+        while inner := getattr(backend, "__dict__", {}).get(_INNER):
+            backend = inner
+        if (reporter := self._reporter_of(backend)) is None:
+            return convert
+
+        def convert_contained(frame: Any, cache_entry: Any, state: Any) -> ConvertFrameReturn:
+            # Dynamo looks for this among its callers, where it would now find us.
+            if sys._getframe(1).f_code is _nonrecursive_disable_wrapper_code:
+                return ConvertFrameReturn(apply_to_code=False)
+            attempt = partial(convert, frame, cache_entry, state)
+            if not _is_captured(frame):
+                return attempt()
+            history = state.setdefault("firesteel", History())
+            fullgraph = isinstance(getattr(callback, _INNER), ConvertFrameAssert)
+            recovery = FrameRecovery(attempt, frame.f_code, history, fullgraph, reporter)
+            return _in_first_fit_order(recovery.convert(), history, backend)
+
+        return convert_contained
+
+
+def skip_unless_sequential(check: Original, code: Any, *args: Any, **more: Any) -> bool:
+    return code is not _SEQUENTIAL and check(code, *args, **more)
+
+
+def _is_captured(frame: Any) -> bool:
+    # Newer versions of torch also capture one of its own layers, if that has hooks.
+    more = {"frame": frame} if RELEASE >= (2, 12) else {}
+    with suppress(AttributeError, TypeError):  # Its row in the patch table warns of that.
+        return not skip_unless_sequential(trace_rules.check, frame.f_code, **more)
+    return True
+
+
+def _in_first_fit_order(result: Any, history: History, backend: Any) -> ConvertFrameReturn:
+    history.is_checkpointed |= has_saving_hooks()
+    try:
+        if result.guarded_code is not None:
+            # Dynamo keeps apart the code of each backend, and of each `isolate_recompiles`.
+            owner = backend, getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", int)()
+            older = [guards for whose, guards in history.guards if whose == owner]
+            if older and history.is_checkpointed and torch._C._is_torch_function_enabled():
+                prefer_older_code(result.guarded_code.guard_manager, older)
+            history.guards.append((owner, weakref.ref(result.guarded_code.guard_manager)))
+    except (AttributeError, TypeError) as error:
+        patching.warn_of_missing(f"guard manager of the form that we know ({error})")
+    return result
+
+
+@dataclass
+class FrameRecovery:
+    attempt: Callable[[], ConvertFrameReturn]
+    code: CodeType
+    history: History
+    fullgraph: bool
+    reporter: Reporter
+
+    def convert(self) -> ConvertFrameReturn:
+        if self.history.is_given_up:
+            return self._as_python()
+        journal = self.reporter.journal
+        observer = Observer(journal, self.code)
+        with (
+            compile_lock,
+            journal.timed("capture"),
+            quietly(),
+            collecting_rarely(),
+            patching.applied(Scope.CAPTURE),
+            patching.applied(Scope.BREAKS, journal),
+            nullcontext() if self.fullgraph else patching.applied(Scope.OPTIONAL_BREAKS, journal),
+        ):
+            with patching.applied(Scope.OBSERVING, observer):
+                try:
+                    result, failure = self.attempt(), None
+                except Exception as error:
+                    failure = error
+            if failure is not None:
+                return self._recover(failure, observer)
+        return result if observer.limit is None else self._at_limit(result, observer)
+
+    def _at_limit(self, result: ConvertFrameReturn, observer: Observer) -> ConvertFrameReturn:
+        origin = Origin("", self.code.co_name, self.code.co_filename, self.code.co_firstlineno)
+        if self.code is _SEQUENTIAL:
+            EagerRule.SHARED_LIMIT.fire(self.reporter.journal, origin)
+            return self._as_python()
+        error = RecompileLimit(f"{observer.limit}. The guard that keeps failing: {observer.guard}")
+        outcome = f"Calls of {self.code.co_name} that need another compile now run as Python."
+        self.reporter.report(Fault("recompiling", error, [origin], outcome))
+        return result
+
+    def _recover(self, error: Exception, observer: Observer) -> ConvertFrameReturn:
+        call, cause = observer.failed_call, observer.op_error or error
+        origin = _origin_of(error, self.code, op_name(call[0]) if call else "Python code")
+        if (call and eager_fails_too(*call)) or _is_a_raise_statement(error):
+            self.history.user_errors += 1
+            if self.history.user_errors <= _MOST_PASSING_ERRORS or self.fullgraph:
+                return self._as_python_this_once()
+            EagerRule.FREQUENT_ERRORS.fire(self.reporter.journal, origin)
+            return self._retry(patching.applied(Scope.BREAKING_RETRY)) or self._give_up()
+        self._let_through(error)
+        if self.reporter.settings.strict:
+            self.reporter.report(Fault("capture", cause, [origin], ""))
+        result, outcome = self._descend()
+        self.reporter.report(Fault("capture", cause, [origin], outcome))
+        return result
+
+    def _descend(self) -> tuple[ConvertFrameReturn, str]:
+        name = self.code.co_name
+        if self.history.static_retries < _MOST_STATIC_RETRIES:
+            if result := self._retry(patching.applied(Scope.STATIC_RETRY)):
+                self.history.static_retries += 1
+                return result, f"{name} is now compiled anew for each size."
+            self.history.static_retries = _MOST_STATIC_RETRIES
+        if not self.fullgraph and (result := self._retry(patching.applied(Scope.BREAKING_RETRY))):
+            return result, f"That call now runs as Python; the rest of {name} is compiled."
+        if result := self._retry(patching.suspended()):
+            return result, f"{name} is now compiled without our corrections to torch's tracing."
+        return self._give_up(), f"{name} now runs as Python; the functions it calls are compiled."
+
+    def _retry(self, plainer: AbstractContextManager[Any]) -> ConvertFrameReturn | None:
+        with plainer, patching.configured({"dynamo.error_on_recompile": False}):
+            try:
+                result = self.attempt()
+            except Exception as error:
+                if not isinstance(error, _ASKED_FOR):
+                    self._let_through(error)
+                return None
+        return result if result.guarded_code is not None else None
+
+    def _give_up(self) -> ConvertFrameReturn:
+        self.history.is_given_up = True
+        return self._as_python()
+
+    def _let_through(self, error: Exception) -> None:
+        """Raise what was asked for: a graph break under `fullgraph`, a fault under `strict`."""
+        inner = error.inner_exception if isinstance(error, exc.BackendCompilerFailed) else error
+        if must_pass(inner, self.reporter):
+            raise inner
+        if isinstance(error, _ASKED_FOR):
+            raise error
+
+    def _as_python(self) -> ConvertFrameReturn:
+        if self.fullgraph:
+            return self._as_python_this_once()
+        # What was compiled for this frame earlier stays in use.
+        strategy = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT)
+        return ConvertFrameReturn(frame_exec_strategy=strategy)
+
+    def _as_python_this_once(self) -> ConvertFrameReturn:
+        # Under `fullgraph`, newer versions of torch refuse a call in which nothing was compiled.
+        if self.fullgraph and hasattr(eval_frame, "set_fullgraph_compiled_frame_count"):
+            eval_frame.set_fullgraph_compiled_frame_count(-1)  # Only then can it be set.
+            eval_frame.set_fullgraph_compiled_frame_count(1)
+        skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        return ConvertFrameReturn(frame_exec_strategy=skip_all, apply_to_code=False)
+
+
+def _is_a_raise_statement(error: Exception) -> bool:
+    return isinstance(error, exc.Unsupported) and str(error).startswith("Observed exception")
+
+
+def _origin_of(error: Exception, code: CodeType, op: str) -> Origin:
+    """Dynamo adds the user's stack to the text of every error."""
+    stack = str(error).rpartition("from user code:")[2] if "from user code:" in str(error) else ""
+    file, line = users_line(stack) or (code.co_filename, code.co_firstlineno)
+    return Origin("", op, file, line)

@@ -1,0 +1,317 @@
+"""Recovery from a fault in our own stages: the op to blame becomes a call to ATen."""
+
+import uuid
+from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+from firesteel.cache.store import Cache
+from firesteel.capture.eager import function_of
+from firesteel.capture.effects import effects_of
+from firesteel.capture.nodes import (
+    GraphFunction,
+    example_of,
+    is_unpacking,
+    op_name,
+    ops_of,
+    origin_of,
+    placeholders_of,
+    results_of,
+)
+from firesteel.capture.reader import read_graph
+from firesteel.capture.speedups import collecting_rarely
+from firesteel.contain.errors import OUT_OF_MEMORY, must_pass
+from firesteel.contain.faults import COMPILED_ANEW, Fault, Reporter
+from firesteel.contain.fitting import with_traced_strides
+from firesteel.contain.search import first_culprit
+from firesteel.contain.snapshot import Snapshot, copies_of, is_affordable, without_trace
+from firesteel.contain.verify import Verifier, WrongResult, coarsest_epsilon
+from firesteel.driver.artifact import Artifact, SavedLayouts
+from firesteel.driver.dump import Dump
+from firesteel.driver.pipeline import Pipeline
+from firesteel.ir.origin import CompilerError, Origin
+from firesteel.reporting.records import GraphRecord
+from firesteel.targets.target import Run
+
+# After this many separate faults in one graph, something other than its ops is broken.
+_MOST_FAULTS = 16
+# Of failed kernels with up to this many ops, all are blamed: narrowing that down takes compiles.
+_FEW_OPS = 2
+_MOST_KINDS = 3
+
+Test = Callable[[Run], object]  # raises if the compiled graph is no good
+
+
+class Provenance(Protocol):
+    """Where an artifact comes from, and is kept."""
+
+    key: uuid.UUID  # for the journal
+
+    def aten_graph(self, role: str) -> GraphModule: ...
+    def has_run(self, artifact: Artifact) -> None: ...
+    def evict(self) -> None: ...
+
+
+class State(Enum):
+    FIRST_CALL = auto()  # Nearly every fault in launching shows at once, so it keeps a way back.
+    STEADY = auto()
+    EAGER = auto()
+
+
+class GuardedArtifact:
+    """Runs one ATen graph's artifact, fresh or `cached`, and compiles again at each fault.
+
+    Only compiling and recovery ask for the graph itself, which a warm start has not traced.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        provenance: Provenance,
+        reporter: Reporter,
+        saved_layouts: SavedLayouts,
+        cached: Artifact | None = None,
+    ) -> None:
+        self._role, self._provenance, self._reporter = role, provenance, reporter
+        self.saved_layouts = saved_layouts
+        self._excluded: set[str] = set()
+        self._blamed: list[tuple[Origin, ...]] = []
+        self._state = State.FIRST_CALL
+        self._untried: Artifact | None = None  # It holds every kernel's source, so not for long.
+        self._start(cached)
+
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        if self._state is State.FIRST_CALL:
+            return self._run_first(inputs)
+        if self._keeps_inputs:
+            return self._run_or_mend(inputs, None)
+        return self._run_with_no_way_back(inputs)
+
+    def _run_first(self, inputs: list[Any]) -> Sequence[Any]:
+        written, is_repeatable = self._effects.written, self._effects.is_repeatable
+        if is_repeatable and self._reporter.settings.verify:
+            self._verify(inputs)
+        spare = inputs if self._role == "backward" else [inputs[index] for index in written]
+        if is_repeatable and is_affordable(spare):
+            outputs = self._run_or_mend(inputs, Snapshot(inputs, written))
+        else:
+            outputs = self._run_with_no_way_back(inputs)
+        if self._state is State.FIRST_CALL:
+            self._state = State.STEADY
+        artifact, self._untried = self._untried, None
+        if artifact:
+            self._provenance.has_run(artifact)
+        return outputs
+
+    def _run_with_no_way_back(self, inputs: list[Any]) -> Sequence[Any]:
+        """This call cannot be made again from here, but the next one need not fail."""
+        try:
+            return self._run(inputs)
+        except Exception as error:
+            if self._state is not State.EAGER and not must_pass(error, self._reporter):
+                self._state = State.FIRST_CALL
+                if isinstance(error, CompilerError):
+                    self._blame("launching", error, lambda run: None, ())
+                    self._start()
+            raise
+
+    def _run_or_mend(self, inputs: list[Any], snapshot: Snapshot | None) -> Sequence[Any]:
+        try:
+            return self._run(inputs.copy())
+        except OUT_OF_MEMORY:
+            raise
+        except Exception as error:
+            if must_pass(error, self._reporter) or not self._is_ours(error, inputs, snapshot):
+                raise
+            failure = error
+
+        def launch(run: Run) -> None:
+            with without_trace(inputs):
+                run(copies_of(inputs))
+
+        self._blame("launching", failure, launch, inputs)
+        self._start()
+        return self._run_or_mend(inputs, snapshot)
+
+    def _is_ours(self, error: Exception, inputs: list[Any], snapshot: Snapshot | None) -> bool:
+        """Whether we are at fault and not the user. If so, the inputs are as before the call."""
+        is_certain = isinstance(error, CompilerError)
+        if self._state is State.EAGER:
+            return False
+        if not is_certain and self._effects.has_custom_ops:
+            return False  # Asking ATen would run the user's own code a second time.
+        if snapshot is not None:
+            snapshot.restore(inputs)
+        if is_certain:
+            return True
+        with suppress(Exception), without_trace(inputs):
+            self._run_in_aten(copies_of(inputs))
+            return True
+        return False
+
+    def _verify(self, inputs: list[Any]) -> None:
+        detached = [value.detach() if torch.is_tensor(value) else value for value in inputs]
+        epsilon, scratch = coarsest_epsilon(self._module), self._scratch()
+        try:
+            verifier = Verifier(lambda *a: self._run_in_aten(list(a)), detached, epsilon, scratch)
+        except Exception:  # The user's own error, which the real run is about to raise.
+            return
+
+        def check(run: Run) -> None:
+            verifier.check(lambda *arguments: run(list(arguments)))
+
+        while self._state is not State.EAGER:
+            try:
+                return check(self._run)
+            except Exception as error:
+                stage = "verify" if isinstance(error, WrongResult) else "launching"
+                self._blame(stage, error, check, inputs)
+                self._start()
+
+    def _scratch(self) -> list[int]:
+        """Attention kernels leave parts of what they save for backward uninitialised."""
+        return [
+            index
+            for index, node in enumerate(results_of(self._module.graph))
+            if isinstance(node, Node) and is_unpacking(node) and node.args[1] != 0
+            if "attention" in op_name(node.all_input_nodes[0])
+        ]
+
+    def _start(self, cached: Artifact | None = None) -> None:
+        """Load an artifact without the ops that have been blamed, or else leave all to ATen."""
+        while self._state is not State.EAGER:
+            try:
+                artifact, self._run, record = self._load(self._excluded, cached)
+            except Exception as error:
+                # In strict mode the report raises our own error, once it has saved the graph.
+                if must_pass(error, self._reporter) and not isinstance(error, CompilerError):
+                    raise
+                cached = None
+                self._blame("compiling", error, lambda run: None, ())
+            else:
+                self._effects, self._untried = artifact.effects, artifact
+                self.saved_layouts = artifact.saved_layouts
+                break
+        else:
+            self._run, self._effects = self._run_in_aten, effects_of(self._module)
+            record = GraphRecord(self._role, (), tuple(map(origin_of, self._nodes)), 0, {})
+        # A backward graph frees its inputs as it goes; those of the others outlive the call anyway.
+        is_pure = self._effects.is_repeatable and not self._effects.written
+        self._keeps_inputs = is_pure and self._role != "backward"
+        self._reporter.journal.record(record, key=(self._provenance.key, self._role))
+
+    def _load(
+        self, excluded: Set[str], artifact: Artifact | None = None
+    ) -> tuple[Artifact, Run, GraphRecord]:
+        settings = self._reporter.settings
+        dump = Dump(settings.dump, self._role) if settings.dump else None
+        pipeline = Pipeline(settings, Cache(settings.cache), dump)
+        with _disable_current_modes(), collecting_rarely():  # We may be called from inside tracing.
+            if dump:
+                dump.write("graph.py", self._module.print_readable(False, include_stride=True))
+            if artifact is None:
+                with pipeline.stage("lowering"):
+                    graph = read_graph(self._module, self._role)
+                layouts = self.saved_layouts if self._role == "backward" else None
+                artifact = pipeline.compile(graph, excluded, layouts)
+            return artifact, *pipeline.load(artifact)
+
+    def _blame(self, stage: str, error: Exception, test: Test, inputs: Sequence[Any]) -> None:
+        """Exclude more ops, or else give up on the graph. Either way the next attempt differs."""
+        self._provenance.evict()
+        named = error.origins if isinstance(error, CompilerError) else ()
+        origins = tuple(origin for origin in named if origin.node not in self._excluded)
+        if len(origins) > _FEW_OPS and stage == "compiling":
+            origins = self._narrow(origins, test)
+        origins = origins or self._search(test)
+        earlier = [{origin.op for origin in blamed} for blamed in self._blamed]
+        ops = {origin.op for origin in origins}
+        self._blamed.append(origins)
+        self._excluded |= {origin.node for origin in origins}
+        if len(ops) == 1 and ops in earlier:  # It will fail in every layer. Spare those compiles.
+            self._excluded |= {node.name for node in self._nodes if op_name(node) in ops}
+        count = "That op now runs" if len(origins) == 1 else f"Those {len(origins)} ops now run"
+        outcome = f"{count} in ATen; the rest is compiled."
+        if not ops and ops not in earlier and not self._fails_without(set(), test):
+            outcome = COMPILED_ANEW
+        elif not ops or len(self._blamed) > _MOST_FAULTS:
+            self._state, outcome = (
+                State.EAGER,
+                f"This {self._role} graph now runs in ATen, op by op.",
+            )
+        elif ops in earlier:
+            return
+        stage = error.stage if isinstance(error, CompilerError) else stage
+        inputs = inputs or [example_of(node) for node in placeholders_of(self._module.graph)]
+        self._reporter.report(Fault(stage, error, origins, outcome, self._module, inputs))
+
+    def _search(self, test: Test) -> tuple[Origin, ...]:
+        """The first op that cannot be compiled, or nothing if the fault lies in no op."""
+        suspects = [node for node in self._nodes if node.name not in self._excluded]
+
+        def fails(compiled: Sequence[Node]) -> bool:
+            return self._fails_without({node.name for node in set(suspects) - set(compiled)}, test)
+
+        last_ops = {origin.op for blamed in self._blamed[-1:] for origin in blamed}
+        alike = [node for node in suspects if op_name(node) in last_ops]
+        if alike and not self._fails_without({node.name for node in alike}, test):
+            return tuple(map(origin_of, alike))
+        if not suspects or fails([]):
+            return ()
+        culprit = first_culprit(suspects, fails)
+        # A fault that does not come again leads the search to the last op, which is innocent.
+        return (origin_of(culprit),) if culprit is not suspects[-1] or fails(suspects) else ()
+
+    def _narrow(self, origins: tuple[Origin, ...], test: Test) -> tuple[Origin, ...]:
+        """Of all the ops in the kernels that failed, those of the few kinds to blame."""
+        kinds = list(dict.fromkeys(origin.op for origin in origins))
+
+        def fails(compiled: Sequence[str]) -> bool:
+            # Throughout the graph, since the error need not name every kernel that fails.
+            others = set(kinds).difference(compiled)
+            return self._fails_without({n.name for n in self._nodes if op_name(n) in others}, test)
+
+        innocent = list(kinds)
+        for _ in range(_MOST_KINDS):
+            innocent.remove(first_culprit(innocent, fails))
+            if not innocent or not fails(innocent):
+                return tuple(origin for origin in origins if origin.op not in innocent)
+        return origins
+
+    def _fails_without(self, more: Set[str], test: Test) -> bool:
+        try:
+            test(self._load(self._excluded | more)[1])
+        except Exception:
+            return True
+        return False
+
+    @cached_property
+    def _module(self) -> GraphModule:
+        return self._provenance.aten_graph(self._role)
+
+    @property
+    def _nodes(self) -> list[Node]:
+        return ops_of(self._module.graph)
+
+    def _run_in_aten(self, inputs: list[Any]) -> Sequence[Any]:
+        """The graph's views assume the strides that it was traced with."""
+        graph = self._module.graph
+        inputs = with_traced_strides(placeholders_of(graph), inputs, self._effects.written)
+        results = zip(self._eager(*inputs), results_of(graph), strict=True)
+        return [_in_traced_type(value, node) for value, node in results]
+
+    @cached_property
+    def _eager(self) -> GraphFunction:
+        return function_of(self._module)
+
+
+def _in_traced_type(value: Any, node: Any) -> Any:
+    """Some ops save statistics in another type than the traced one, which backward reads."""
+    example = example_of(node) if isinstance(node, Node) else None
+    return value.to(example.dtype) if torch.is_tensor(value) and torch.is_tensor(example) else value

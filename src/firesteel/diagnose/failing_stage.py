@@ -1,0 +1,88 @@
+"""The stage of the compiler in which a stack ends."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+
+from firesteel.diagnose.frames import Frame, Language, Owner
+
+# Each frame is read as "path in function: source". The innermost frame that matches decides, and
+# for one frame the first row does. A row without a stage names code that all stages share.
+_SIGNS = tuple(
+    (stage, re.compile(sign))
+    for stage, sign in (
+        ("lowering", r"(dynamo|functorch)/.*: .*\b(compiler_fn|\w*compiler)\((gm|\w+_module)"),
+        ("lowering", r" in (_?call_user_compiler|_wrapped_bw_compiler):|: .*\bbw_compiler\("),
+        ("runtime", r"_inductor/(output_code|codecache|utils)\.py in (__call__|run):"),
+        (None, r"(dynamo|inductor|autograd)/(utils|exc|decomposition|eval_frame|external_utils)\."),
+        (None, r"_dynamo/(backends/(?!registry)|repro/)"),
+        (None, r"_functorch/(apis|vmap|eager_transforms|autograd_function|functional_call|pyfun)"),
+        ("runtime", r"/\w\w/c[a-z0-9]{51}\.py in (call|partition_\d+):|cudagraph_trees\.py"),
+        ("runtime", r"triton_heuristics\.py in (run|bench|launcher):|static_\w+_launcher"),
+        ("kernel", r"(^|/)triton/|triton_heuristics|triton_ops/|cpp_builder|cpu_vec_isa"),
+        ("kernel", r" in compile_mps_shaders?:"),
+        ("kernel", r"async_compile|compile_worker|compile_tasks|/\w\w/c[a-z0-9]{51}\.py"),
+        ("kernel", r"codecache\.py in (\w*compile\w*|result|wait|future|load_fn|task):"),
+        ("lowering", r"_inductor/|torchinductor/"),
+        ("autograd", r"functorch/.* in (\w*backward\w*):"),
+        ("runtime", r"functorch/.* in (_?runtime_wrapper|forward|call_func_\w+):"),
+        ("runtime", r"runtime_wrappers\.py in (?!\w*compile|merge_view|create_|make_)"),
+        ("autograd", r"functorch/|functional_tensor\.py"),
+        ("capture", r"torch/_dynamo/|torchdynamo/|torch/_?export/"),
+        ("usage", r"torch/__init__\.py in (compile|apply_mode|apply_options):"),
+        ("kernel", r"firesteel/(targets/(?!tensors|cuda/graphs)|runtime/\w*(work|build|cache))"),
+        ("lowering", r"firesteel/(lowering|schedule|ir)/"),
+        ("runtime", r"firesteel/(runtime|targets)/|^<firesteel"),
+    )
+)
+_FIRESTEEL_ERROR = re.compile(r"CompilerError: (\w+) failed")
+_FIRESTEEL_STEPS = {
+    "capture": r"capture|recompil",
+    "autograd": r"autograd",
+    "environment": r"import",
+    "kernel": r"build|emit|link|load|kernel",
+    "runtime": r"launch|verify|run",
+}
+_ENTERS_COMPILER = re.compile(r"_dynamo/eval_frame\.py")
+
+
+def stage_of(frames: Sequence[Frame]) -> str | None:
+    for frame in reversed(frames):
+        if frame.language is Language.KERNEL:
+            return "runtime"
+        if frame.language is Language.NATIVE:
+            if "libtriton" in frame.file:
+                return "kernel"
+            if re.search(r"torchinductor|c[a-z0-9]{51}\.", frame.file):
+                return "runtime"
+        if frame.owner is not Owner.COMPILER:
+            continue
+        text = _text(frame)
+        stage = next((stage for stage, sign in _SIGNS if sign.search(text)), None)
+        if stage:
+            return stage
+    # Dynamo's graph, run as it is by a backend that generates nothing.
+    is_graph = any(re.search(r"<eval_with_key>|fx_generated_", frame.file) for frame in frames)
+    return "runtime" if is_graph and enters_compiler(frames) else None
+
+
+def stage_named_in(text: str) -> str | None:
+    """Firesteel's own errors and warnings say which step failed."""
+    if not (step := _FIRESTEEL_ERROR.search(text)):
+        return None
+    named = (stage for stage, sign in _FIRESTEEL_STEPS.items() if re.match(sign, step[1]))
+    return next(named, "lowering")
+
+
+def enters_compiler(frames: Sequence[Frame]) -> bool:
+    """Whether the stack passes through a compiled function, even if it runs as Python there."""
+    paths = ["", *(frame.path for frame in frames if frame.owner is Owner.COMPILER)]
+    # Eager optimizers and checkpoints pass there too, from _compile.py, to switch Dynamo off.
+    return any(
+        _ENTERS_COMPILER.search(path) and not caller.endswith("torch/_compile.py")
+        for caller, path in pairwise(paths)
+    )
+
+
+def _text(frame: Frame) -> str:
+    return f"{frame.path} in {frame.function}: {frame.source}"

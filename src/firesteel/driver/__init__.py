@@ -1,0 +1,1 @@
+"""A plain graph through lowering, scheduling and building."""

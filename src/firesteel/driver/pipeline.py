@@ -1,0 +1,126 @@
+"""One plain graph through every stage to an artifact, and an artifact to a function."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from firesteel.driver.artifact import Artifact, SavedLayouts, interface_of
+from firesteel.driver.autotune import autotune
+from firesteel.driver.dump import Dump
+from firesteel.ir.device import Devices
+from firesteel.ir.memory import View, same_strides
+from firesteel.ir.origin import CompilerError
+from firesteel.ir.printer import program_text
+from firesteel.ir.program import Program, leaves
+from firesteel.ir.verifier import verify
+from firesteel.lowering.graph import Graph, Layout
+from firesteel.lowering.lower import lower
+from firesteel.reporting.records import GraphRecord, KernelRecord
+from firesteel.runtime.builds import KeyValueStore
+from firesteel.runtime.plan import Targets, build, build_now, load, make_plan
+from firesteel.schedule.layouts import dimension_order
+from firesteel.schedule.passes import passes
+from firesteel.settings import Settings
+from firesteel.targets.choose import TARGETS
+from firesteel.targets.target import Run
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Made for one graph, whose time it counts by stage. Every stage raises `CompilerError`."""
+
+    settings: Settings
+    store: KeyValueStore
+    dump: Dump | None = None
+    seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def compile(
+        self,
+        graph: Graph,
+        excluded: Set[str] = frozenset(),
+        saved_layouts: SavedLayouts | None = None,
+        choices: Mapping[str, bool] | None = None,
+    ) -> Artifact:
+        """`excluded` names the nodes to leave to ATen. `choices` takes the place of autotuning."""
+        with self.stage("lowering"):
+            devices = devices_in(graph)
+            if self.settings.mode.startswith("max-autotune") and not (excluded or choices):
+                choices = autotune(graph, self.store, self._compile_trial)
+            program = lower(graph, devices, excluded, saved_layouts, choices)
+        with self.stage("scheduling"):
+            program = self._schedule(program, devices)
+        with self.stage("building"):
+            # A missing NVRTC is no one kernel's fault, so it is met before any of them.
+            targets = self._targets(devices)
+            # Dynamo guards a forward graph's inputs. Hooks can hand a backward graph any strides.
+            plan = make_plan(program, devices, targets, trusts_inputs=graph.role != "backward")
+        if self.dump:
+            self.dump.write_plan(plan, targets)
+        layouts = saved_layouts or _changed_layouts(graph, program)
+        return Artifact(graph.role, graph.effects, interface_of(graph), devices, plan, layouts)
+
+    def load(self, artifact: Artifact) -> tuple[Run, GraphRecord]:
+        plan = artifact.plan
+        with self.stage("building"):
+            built = build(plan, self.store)
+        with self.stage("loading"):
+            run = load(plan, built, self._targets(artifact.devices), self.settings.mode)
+        units = [(plan.units[number], origins) for number, origins in plan.launches]
+        kernels = [KernelRecord(u.code.name, u.device, o, u.ir, u.code.source) for u, o in units]
+        hits, seconds = sum(parts[0].cached for parts in built), dict(self.seconds)
+        return run, GraphRecord(artifact.role, tuple(kernels), plan.library_calls, hits, seconds)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Time a stage, and call whatever goes wrong in it a fault of that stage."""
+        start = time.perf_counter()
+        try:
+            yield
+        except CompilerError:
+            raise
+        except Exception as error:
+            raise CompilerError.of(name, error) from error
+        finally:
+            self.seconds[name] += time.perf_counter() - start
+
+    def _schedule(self, program: Program, devices: Devices) -> Program:
+        dump, refusals = self.dump, list[str]()
+        if dump:
+            dump.write("lower.txt", program_text(program))
+        transforms = passes(devices, refusals if dump else None)
+        for number, (name, transform) in enumerate(transforms.items(), 1):
+            program = transform(program)
+            if dump:
+                dump.write(f"{name}.txt", program_text(program))
+            if (is_final := number == len(transforms)) or self.settings.strict:
+                verify(program, name, is_final)
+        if dump:
+            dump.write("not_fused.txt", "".join(f"{line}\n" for line in refusals))
+        return program
+
+    def _targets(self, devices: Devices) -> Targets:
+        later = partial(build_now, self.store)
+        return {n: TARGETS[d.kind].on(d, self.settings, later) for n, d in devices.items()}
+
+    def _compile_trial(self, graph: Graph, choices: Mapping[str, bool]) -> Run:
+        trial = Pipeline(self.settings, self.store)
+        return trial.load(trial.compile(graph, choices=choices))[0]
+
+
+def devices_in(graph: Graph) -> Devices:
+    metas = leaves([node.meta for node in graph.all_nodes])
+    names = sorted({meta.device for meta in metas if isinstance(meta, Layout)})
+    return {name: TARGETS[name.partition(":")[0]].describe(name) for name in names}
+
+
+def _changed_layouts(graph: Graph, program: Program) -> SavedLayouts:
+    """The order of dimensions of each saved tensor that does not have its traced strides."""
+    changed = {}
+    for position in program.free_outputs:
+        node, view = graph.output.args[position], program.outputs[position]
+        if isinstance(view, View) and not same_strides(view.sizes, view.strides, node.meta.strides):
+            changed[node.name] = dimension_order(view.strides)
+    return changed

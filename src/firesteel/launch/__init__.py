@@ -1,0 +1,1 @@
+"""What `run`, `minify` and `doctor` put into another process."""

@@ -1,0 +1,131 @@
+"""The doctor's probe. It runs as a process of its own, because what it tries may crash.
+
+Each finding is a line of JSON, printed at once, so that a crash loses only the later ones.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import firesteel
+from firesteel.diagnose.doctor import FINDING
+
+
+def find(name: str, probe: Callable[[], Any]) -> Any:
+    try:
+        value = probe()
+        finding = {"name": name, "value": value}
+    except Exception as error:
+        value = None
+        finding = {"name": name, "error": f"{type(error).__name__}: {error}"}
+    print(f"\n{FINDING}{json.dumps(finding)}", flush=True)
+    return value
+
+
+def torch_facts() -> dict[str, Any]:
+    import torch
+
+    return {
+        "version": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def llvm_facts() -> dict[str, Any]:
+    import llvmlite
+    import llvmlite.binding as llvm
+
+    features = [name for name, is_there in llvm.get_host_cpu_features().items() if is_there]
+    return {
+        "version": llvmlite.__version__,
+        "llvm": ".".join(map(str, llvm.llvm_version_info)),
+        "cpu": llvm.get_host_cpu_name(),
+        "features": sorted(features),
+    }
+
+
+def patches() -> list[dict[str, Any]]:
+    from firesteel.compat.patches import PATCHES
+    from firesteel.compat.patching import misfit
+
+    rows = []
+    for patch in PATCHES:
+        lack = misfit(patch) if patch.is_needed else None
+        state = (
+            f"off: this torch has no {lack}" if lack else "on" if patch.is_needed else "not needed"
+        )
+        rows.append(
+            {"target": patch.name, "state": state, "why": patch.why, "upstream": patch.upstream}
+        )
+    return rows
+
+
+def gpus() -> list[dict[str, Any]]:
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [
+        {
+            "device": f"cuda:{index}",
+            "name": torch.cuda.get_device_name(index),
+            "capability": torch.cuda.get_device_capability(index),
+        }
+        for index in range(count)
+    ]
+
+
+def driver_version() -> str:
+    from firesteel.targets.cuda import driver
+
+    return "{}.{}".format(*driver.version())
+
+
+def nvrtc_version() -> str:
+    from firesteel.targets.cuda import nvrtc, target
+
+    return "{}.{}".format(*nvrtc.version(target.cuda_major()))
+
+
+def build_for_chip(arch: str) -> int:
+    from firesteel.targets.cuda.selftest import build_for
+
+    return build_for(arch)
+
+
+def run_kernel(device: str) -> int:
+    """Compile, run and check a small function. Returns the number of kernels built for it."""
+    import torch
+
+    def gated_sum(x: torch.Tensor) -> torch.Tensor:
+        return (x * torch.sigmoid(x) + 1).sum(dim=1)
+
+    x = torch.linspace(-3, 3, 8 * 37, device=device).reshape(8, 37)
+    firesteel.reset()
+    torch.testing.assert_close(firesteel.compile(gated_sum, strict=True)(x), gated_sum(x))
+    kernels = firesteel.report().to_dict()["kernels"]
+    if not kernels:
+        raise RuntimeError("the function ran, but no kernel was generated for it")
+    return kernels
+
+
+def main(archs: list[str]) -> None:
+    has_torch = find("torch", torch_facts)
+    has_llvm = find("llvmlite", llvm_facts)
+    if not has_torch:
+        return
+    find("patches", patches)
+    found = find("gpus", gpus) or []
+    if found:
+        find("driver", driver_version)
+    if (found or archs) and find("nvrtc", nvrtc_version):
+        for arch in archs:
+            find(arch, partial(build_for_chip, arch))
+    for device in (["cpu"] if has_llvm else []) + [gpu["device"] for gpu in found]:
+        find(device, partial(run_kernel, device))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,1 +1,0 @@
-"""Surviving faults: fallbacks, checking against eager, and shrinking."""

@@ -1,0 +1,22 @@
+"""The report as a file: JSON for programs, or a page for people."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from firesteel.reporting.page import render_page
+from firesteel.reporting.records import Records
+from firesteel.reporting.summary import Report
+
+PAGE_SUFFIXES = (".htm", ".html")
+SUFFIXES = (*PAGE_SUFFIXES, ".json")
+
+
+def write_report(records: Records, path: Path, command: str) -> None:
+    if path.suffix.lower() in PAGE_SUFFIXES:
+        text = render_page(records, command)
+    else:
+        details = [asdict(graph) for graph in records.graphs]
+        text = json.dumps({**Report(records).to_dict(), "graph_details": details}, indent=1)
+    # A file name that is not valid Unicode must not cost the report of a long run.
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,107 @@
+"""A snapshot of the journal, as data and as text."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from firesteel.reporting.records import Event, Fallback, Records
+
+FORMAT_VERSION = 1
+LINES_SHOWN = 8
+LINE_WIDTH = 160
+ROW_WIDTH = 100
+
+
+class Report:
+    """What Firesteel had compiled when the report was taken. Print it, or call `to_dict()`."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+
+    def to_dict(self) -> dict[str, Any]:
+        records = self._records
+        calls = Counter(call.op for graph in records.graphs for call in graph.library_calls)
+        return {
+            "format_version": FORMAT_VERSION,
+            "graphs": len(records.graphs),
+            "kernels": sum(len(graph.kernels) for graph in records.graphs),
+            "cache_hits": sum(graph.cache_hits for graph in records.graphs),
+            "library_calls": dict(calls.most_common()),
+            "graph_breaks": [asdict(event) for event in records.graph_breaks],
+            "recompiles": [asdict(event) for event in records.recompiles],
+            "fallbacks": [asdict(fallback) for fallback in records.fallbacks],
+            "eager_by_design": [asdict(event) for event in records.eager_by_design],
+            "seconds": dict(records.seconds),
+        }
+
+    def __repr__(self) -> str:
+        records, facts = self._records, self.to_dict()
+        if not (
+            records.graphs or records.fallbacks or records.graph_breaks or records.eager_by_design
+        ):
+            return "Firesteel has compiled nothing yet."
+        roles = Counter(graph.role for graph in records.graphs)
+        distinct = {kernel.ir for graph in records.graphs for kernel in graph.kernels}
+        calls, seconds = facts["library_calls"], facts["seconds"]
+        stages = [f"{stage} {spent:.1f}" for stage, spent in seconds.items()]
+        return "\n".join(
+            [
+                "Firesteel report",
+                _row("graphs", facts["graphs"], [f"{n} {role}" for role, n in roles.items()]),
+                _row("kernels", facts["kernels"], [f"{len(distinct)} distinct"]),
+                _row(
+                    "library calls", sum(calls.values()), [f"{n} {op}" for op, n in calls.items()]
+                ),
+                _row("cache hits", facts["cache_hits"]),
+                _row("compile time", f"{sum(seconds.values()):.1f} s", stages),
+                *_section("graph breaks", map(_describe_event, records.graph_breaks)),
+                *_section("recompiles", map(_describe_event, records.recompiles)),
+                *_section("left to eager", map(_describe_event, records.eager_by_design)),
+                *_section("fallbacks", map(_describe_fallback, records.fallbacks)),
+            ]
+        )
+
+
+def place(file: str | None, line: int | None) -> str:
+    if file is None:
+        return "unknown line"
+    return file if line is None else f"{file}:{line}"
+
+
+def _row(label: str, value: object, parts: Iterable[str] = ()) -> str:
+    parts = list(parts)
+    if len(parts) > LINES_SHOWN:
+        parts[LINES_SHOWN:] = ["..."]
+    lines = [f"  {label:<14}{value}"]
+    for number, part in enumerate(parts, 1):
+        text = f"{'(' if number == 1 else ''}{part}{')' if number == len(parts) else ','}"
+        if len(lines[-1]) + len(text) >= ROW_WIDTH:
+            lines.append(" " * 15)
+        lines[-1] += f" {text}"
+    return "\n".join(lines)
+
+
+def _section(label: str, descriptions: Iterable[str]) -> list[str]:
+    counts = Counter(descriptions)
+    lines = [_row(label, counts.total())]
+    for description, count in counts.most_common(LINES_SHOWN):
+        lines.append(f"    {description}" + (f" ({count} times)" if count > 1 else ""))
+    if len(counts) > LINES_SHOWN:
+        lines.append(f"    and {len(counts) - LINES_SHOWN} more, listed by to_dict()")
+    return lines
+
+
+def _describe_event(event: Event) -> str:
+    return f"{place(event.file, event.line)}: {_headline(event.reason)}"
+
+
+def _describe_fallback(fallback: Fallback) -> str:
+    subject = f" for {fallback.op}" if fallback.op else ""
+    where = place(fallback.file, fallback.line)
+    return f"{where}: {fallback.stage} failed{subject}: {_headline(fallback.error)}"
+
+
+def _headline(text: str) -> str:
+    first = text.strip().partition("\n")[0]
+    return first if len(first) <= LINE_WIDTH else first[: LINE_WIDTH - 3] + "..."

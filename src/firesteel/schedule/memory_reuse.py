@@ -1,0 +1,72 @@
+"""The memory plan: a kernel writes over an input that dies with it, and all else is freed early."""
+
+from dataclasses import replace
+
+from firesteel.ir.algebra import Substitution
+from firesteel.ir.index import product
+from firesteel.ir.memory import Buffer, Handle, View
+from firesteel.ir.program import Kernel, Program, Step, map_views, named_in
+from firesteel.ir.scalar import Expr, load
+from firesteel.schedule.uses import Uses
+
+
+def last_uses(program: Program) -> dict[Buffer | Handle, int]:
+    """For each value, the position of the last step that needs it. Outputs outlive all steps."""
+    last = dict.fromkeys(program.inputs, -1)
+    for position, step in enumerate(program.steps):
+        last.update(dict.fromkeys((*step.reads, *step.writes), position))
+    last.update(dict.fromkeys(named_in(program.outputs), len(program.steps)))
+    return last
+
+
+def reuse_memory(program: Program) -> Program:
+    uses, last = Uses(program), last_uses(program)
+    homes: dict[Buffer, Buffer] = {}
+
+    def moved(view: View) -> View:
+        return replace(view, buffer=homes[view.buffer]) if view.buffer in homes else view
+
+    steps: list[Step] = []
+    for position, step in enumerate(program.steps):
+        if not isinstance(step, Kernel):
+            steps.append(step.with_views(moved) if homes.keys() & set(step.reads) else step)
+            continue
+        dying = [b for b, _ in step.loaded if last[b] == position and b not in step.writes]
+        free = [buffer for buffer in dict.fromkeys(dying) if uses.is_private(buffer)]
+        for store in step.stores:
+            if not uses.is_written_once(store.buffer) or not uses.is_private(store.buffer):
+                continue
+            for old in free:
+                places = {index for buffer, index in step.loaded if buffer is old}
+                if places == {store.index} and _fits(store.buffer, old):
+                    homes[store.buffer] = homes.get(old, old)
+                    free.remove(old)
+                    break
+        steps.append(_rehoused(step, homes))
+    return replace(program, steps=tuple(steps), outputs=map_views(program.outputs, moved))
+
+
+def _fits(new: Buffer, old: Buffer) -> bool:
+    return new.dtype is old.dtype and _span(new) == _span(old) == product(old.sizes)
+
+
+def _span(buffer: Buffer) -> object:
+    return 1 + buffer.whole.address([size - 1 for size in buffer.sizes])
+
+
+def _rehoused(kernel: Kernel, homes: dict[Buffer, Buffer]) -> Kernel:
+    def move(node: Expr) -> Expr:
+        if node.op == "load" and node.attr in homes:
+            return load(homes[node.attr], node.index, *node.args)  # type: ignore[arg-type]
+        return node
+
+    if not homes.keys().isdisjoint(kernel.reads):
+        kernel = kernel.rewritten(Substitution({}), move)
+    if homes.keys().isdisjoint(kernel.writes):
+        return kernel
+    stores = [replace(s, buffer=homes.get(s.buffer, s.buffer)) for s in kernel.stores]
+    return replace(kernel, stores=tuple(stores))
+
+
+def devices_of(program: Program) -> set[str]:
+    return {item.device for item in last_uses(program) if isinstance(item, Buffer)}

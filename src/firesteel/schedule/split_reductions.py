@@ -1,0 +1,146 @@
+"""Cuts a reduction in two where one kernel would lack parallel work or read memory badly.
+
+The cuts depend on sizes alone, never on the number of threads, so results repeat bit for bit.
+"""
+
+from dataclasses import replace
+
+from firesteel.ir.access import by_stride, fastest_axis, product_axes, stride
+from firesteel.ir.algebra import Substitution, ceil_divide, dense_strides, minimum
+from firesteel.ir.device import Devices, Tuning
+from firesteel.ir.index import Atom, Index, axis, dot, hint, points_in
+from firesteel.ir.memory import Buffer
+from firesteel.ir.program import Kernel, Program, Step, Store
+from firesteel.ir.scalar import (
+    TRUE,
+    Expr,
+    holds,
+    identity,
+    load,
+    reduce,
+    rewrite,
+    under,
+    value_of,
+    where,
+)
+from firesteel.schedule.heuristics import MANY_CHUNKS, SHORT_ROW
+from firesteel.schedule.loops import normalise, split
+
+
+def split_reductions(program: Program, devices: Devices) -> Program:
+    steps: list[Step] = []
+    for step in program.steps:
+        if isinstance(step, Kernel) and step.inner and not product_axes(step):
+            steps += _split(step, devices[step.device].tuning)
+        else:
+            steps.append(step)
+    return program.with_steps(steps)
+
+
+def _split(stage: Kernel, tuning: Tuning) -> list[Kernel]:
+    """`stage` stores one reduction."""
+    rows = hint(points_in(stage.inner))
+    promoted = []
+    if _interleaves(stage):  # as a group's few channels do in a channels-last image
+        promoted, rows = [stage.inner[-1]], hint(points_in(stage.inner[:-1]))
+    outputs = hint(points_in([*stage.outer, *promoted]))
+    if promoted or fastest_axis(stage) in stage.outer:
+        chunk = min(max(rows // MANY_CHUNKS, tuning.column_chunk), tuning.longest_column_chunk)
+        is_small = isinstance(points_in(stage.axes), int) and rows * outputs <= tuning.small_matrix
+        if outputs >= tuning.enough_columns or (is_small and rows <= 8 * MANY_CHUNKS):
+            chunk = rows
+    else:
+        chunk = tuning.row_chunk if outputs < tuning.enough_rows else rows
+    if rows < 4 * chunk or not rows:
+        return _in_two(tuning, stage, promoted, TRUE, None) if promoted else [_finished(stage)]
+    return _in_two(tuning, *_chunked(stage, promoted, chunk))
+
+
+def _interleaves(stage: Kernel) -> bool:
+    if len(stage.inner) < 2 or not stage.outer or hint(stage.inner[-1].extent) >= SHORT_ROW:
+        return False
+    fast, following = stage.inner[-1], stage.outer[-1]
+    return any(
+        stride(index, fast) == 1 and stride(index, following) == fast.extent
+        for _, index in stage.accesses
+    )
+
+
+def _chunked(
+    stage: Kernel, promoted: list[Atom], chunk: int
+) -> tuple[Kernel, list[Atom], Expr, Index | None]:
+    """Choose the inner axes that become outer, cutting one so that about `chunk` points stay."""
+    staying = [each for each in stage.inner if each not in promoted]
+    while len(staying) > 1 and 2 * hint(points_in(staying[1:])) > chunk:
+        promoted = [*promoted, staying.pop(0)]
+    cut, rest = staying[0], points_in(staying[1:])
+    length = max(chunk // max(hint(rest), 1), 1)
+    if hint(cut.extent) <= 2 * length:
+        return stage, promoted, TRUE, None
+    place = stage.inner.index(cut)
+    if isinstance(cut.extent, int):
+        divisors = [n for n in range(length // 2 + 1, 2 * length) if n > 1 and cut.extent % n == 0]
+        if divisors:
+            best = min(divisors, key=lambda n: (n % 16 != 0, abs(n - length)))
+            stage = split(stage, cut, best)
+            return stage, [*promoted, stage.inner[place]], TRUE, None
+    spare = 1 + max(each.args[0] for each in stage.axes)
+    part, point = axis(spare, ceil_divide(cut.extent, length)), axis(spare + 1, length)
+    position = part.index * length + point.index
+    exists = holds(cut.extent - 1 - position)
+    (store,) = stage.stores
+    (term,) = rewrite([store.value.args[0]], Substitution({cut: position}), under(exists))
+    inner = (*stage.inner[:place], part, point, *stage.inner[place + 1 :])
+    stores = (replace(store, value=reduce(store.value.attr, term)),)
+    count = minimum(cut.extent - part.index * length, length) * rest
+    return replace(stage, inner=inner, stores=stores), [*promoted, part], exists, count
+
+
+def _in_two(
+    tuning: Tuning, stage: Kernel, promoted: list[Atom], exists: Expr, count: Index | None
+) -> list[Kernel]:
+    """A partial result for each point of `promoted`, and then their total. `exists` masks the
+    points past the end of a ragged last chunk, and `count` then says how many a chunk has."""
+    (store,) = stage.stores
+    kind, term = store.value.attr, store.value.args[0]
+    staying = tuple(each for each in stage.inner if each not in promoted)
+    outer = by_stride([*promoted, *stage.outer], stage.loaded)
+    sizes = tuple(each.extent for each in outer)
+    index = dot([each.index for each in outer], dense_strides(sizes))
+
+    def partial(name: str, value: Expr) -> tuple[Store, Expr]:
+        name = f"{store.buffer}_{name}_of_{hint(points_in(stage.inner))}"  # it may be cut again
+        buffer = Buffer(name, name, term.dtype, stage.device, sizes, dense_strides(sizes))
+        return Store(buffer, index, value), load(buffer, index)
+
+    def over_chunk(how: str, value: Expr) -> Expr:
+        return reduce(how, where(exists, value, identity(how, value.dtype)))
+
+    if kind == "m2":
+        # The M2 within the chunks, plus that of their means around the mean of all.
+        points = value_of(points_in(staying) if count is None else count, term.dtype)
+        distance = term - over_chunk("sum", term) / points
+        sums, total = partial("sums", over_chunk("sum", term))
+        m2s, m2 = partial("m2s", over_chunk("sum", distance * distance))
+        everything = (
+            value_of(points_in(stage.inner), term.dtype) if count is None else reduce("sum", points)
+        )
+        apart = total / points - reduce("sum", total) / everything
+        stores, joined = (sums, m2s), reduce("sum", m2 + points * apart * apart)
+    else:
+        parts, part = partial("parts", over_chunk(kind, term))
+        stores, joined = (parts,), reduce(kind, part)  # type: ignore[assignment]
+    first = normalise(Kernel(tuple(outer), staying, stores, stage.origins))
+    second = normalise(
+        Kernel(stage.outer, tuple(promoted), (replace(store, value=joined),), stage.origins)
+    )
+    return [first, second] if kind == "m2" else [first, *_split(second, tuning)]
+
+
+def _finished(stage: Kernel) -> Kernel:
+    (store,) = stage.stores
+    if store.value.attr != "m2":
+        return stage
+    term = store.value.args[0]
+    distance = term - reduce("sum", term) / value_of(points_in(stage.inner), term.dtype)
+    return replace(stage, stores=(replace(store, value=reduce("sum", distance * distance)),))

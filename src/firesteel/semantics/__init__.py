@@ -1,0 +1,1 @@
+"""Keeping eager's meaning where PyTorch's tracing would change it."""

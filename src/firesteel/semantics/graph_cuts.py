@@ -1,0 +1,52 @@
+"""Finds the ops before which a graph must be cut, or compiling would change what it does."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+from torch.nn.parallel import DistributedDataParallel
+
+from firesteel.capture.nodes import example_of, is_unpacking, needs_gradient
+from firesteel.semantics.mistraced_ops import Inputs, Ops
+
+
+def uses_of_results(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
+    """Autograd sees a compiled graph as one step, from its inputs to its results.
+
+    If one result is computed from another, the gradient between them would pass inside that step,
+    unseen by the first one's hooks, by `retain_grad` and by `autograd.grad`.
+    """
+    results = ops[0].graph.output_node().all_input_nodes
+    exposed = {node for node in results if node.op != "placeholder" and needs_gradient(node)}
+    if len(exposed) < 2:
+        return
+    made_since_cut: set[Node] = set()
+    for node in ops:
+        used = made_since_cut.intersection(node.all_input_nodes)
+        if any(_carries_gradient(source, node) for source in used):
+            yield node
+            made_since_cut.clear()
+        made_since_cut |= exposed.intersection([node, *filter(is_unpacking, node.users)])
+
+
+def _carries_gradient(source: Node, user: Node) -> bool:
+    if example_of(user) is None:  # an assignment to a part of its first argument
+        return bool(user.args) and user.args[0] is not source
+    return needs_gradient(user) and example_of(user) is not example_of(source)
+
+
+def starts_of_buckets(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
+    """DDP sends a bucket of gradients while the next is computed, if they come out one by one."""
+    parallel = DistributedDataParallel._get_active_ddp_module()
+    if parallel is None or torch._dynamo.config.optimize_ddp not in (True, "ddp_optimizer"):
+        return
+    counted, size = set[Node](), 0
+    for op in reversed(ops[1:]):
+        for node in set(op.all_input_nodes) - counted:
+            value = example_of(node)
+            if isinstance(value, torch.nn.Parameter) and value.requires_grad:
+                counted.add(node)
+                size += value.nbytes if isinstance(value.numel(), int) else 0
+        if size >= parallel.bucket_bytes_cap:
+            yield op
+            size = 0

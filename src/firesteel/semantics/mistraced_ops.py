@@ -1,0 +1,185 @@
+"""Finds the ops that AOTAutograd would give another meaning, for the table in `rules.py`."""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+from firesteel.capture.effects import written_inputs
+from firesteel.capture.nodes import example_of, needs_gradient, placeholders_of
+from firesteel.capture.tensors import MemoryOrder, is_plain, storage_of, tensors_in
+from firesteel.semantics.aten_ops import has_tag, op_behind, ops_named, takes, writes_first_argument
+
+Ops = Sequence[Node]
+Inputs = Sequence[Any]
+aten = torch.ops.aten
+
+_SEEDED = torch.Tag.nondeterministic_seeded
+# These draw through other ops, so they have no tag of their own.
+_DRAWING = (
+    *(F.dropout1d, F.dropout2d, F.dropout3d, F.gumbel_softmax),
+    *(F.fractional_max_pool2d_with_indices, F.fractional_max_pool3d_with_indices),
+)
+_SPREADING = ops_named("unfold expand expand_as broadcast_to")
+_WRITING = (
+    *(getattr(operator, f"i{name}") for name in "add sub mul truediv floordiv mod pow".split()),
+    *(operator.iand, operator.ior, operator.ixor, operator.ilshift, operator.irshift),
+    *(operator.setitem, *filter(callable, vars(torch.nn.init).values())),
+)
+_RESIZING = (F.interpolate, F.upsample, F.upsample_nearest, F.upsample_bilinear)
+_BLENDING_MODES = ("linear", "bilinear", "trilinear", "bicubic")
+_MARGIN_LOSSES = ops_named("multi_margin_loss multilabel_margin_loss")
+
+
+def overlapped(ops: Ops, inputs: Inputs) -> list[Node]:
+    """AOTAutograd replaces writes by new tensors, and loses track of who else should see them."""
+    if any(map(is_fake, tensors_in(inputs))):
+        return []
+    placeholders = placeholders_of(ops[0].graph)
+    module: Any = ops[0].graph.owning_module
+    positions = overlapping(inputs, written_inputs(module))
+    return _on_memory_of(ops, [placeholders[index] for index in positions])
+
+
+def two_histories(ops: Ops, _inputs: Inputs) -> list[Node]:
+    """AOTAutograd loses the gradient of an input whose `.data` is replaced, and of any tensor whose
+    `detach()` gets a gradient of its own from a write."""
+    graph = ops[0].graph
+    if not any(map(needs_gradient, graph.output_node().all_input_nodes)):
+        return []
+    given = set(map(_memory_of, placeholders_of(graph)))
+
+    def is_suspect(node: Node) -> bool:
+        op = op_behind(node.target)
+        if op in (aten.detach, torch._C._autograd._get_data_attr):  # type: ignore[attr-defined]
+            return getattr(example_of(node), "grad_fn", None) is not None
+        return op is aten.set_ and needs_gradient(node) and _memory_of(node) in given
+
+    return _on_memory_of(ops, filter(is_suspect, ops))
+
+
+def on_spread_writes(ops: Ops, _inputs: Inputs) -> list[Node]:
+    """Traced, a write through `unfold` zeroes what lies between the windows. One through `expand`
+    adds the difference, which rounds, and makes NaN of an infinity."""
+    views: set[Node] = set()
+    written: list[Node] = []
+    for node in ops[0].graph.nodes:
+        op, viewed = op_behind(node.target), views.intersection(node.all_input_nodes)
+        if viewed and (op in _WRITING or writes_first_argument(op)):
+            written += viewed.intersection(node.all_input_nodes[:1])
+        sources = node.all_input_nodes[:1] if op in _SPREADING else viewed
+        if any(_memories_of(source) & _memories_of(node) for source in sources):
+            views.add(node)
+    return _on_memory_of(ops, written)
+
+
+def random_fills(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
+    """The layout decides which element gets which number."""
+    for node in ops:
+        if has_tag(op := op_behind(node.target), _SEEDED) and writes_first_argument(op):
+            order = MemoryOrder.of(example_of(node))
+            if order.is_permuted or not order.is_dense:
+                yield node
+
+
+def unused_draws(ops: Ops, _inputs: Inputs) -> list[Node]:
+    """AOTAutograd would drop them, and every later draw would differ from eager mode's."""
+    live = {ops[0].graph.output_node()}
+    for node in reversed(ops[0].graph.nodes):
+        if not live.isdisjoint(node.users) or _may_write(node):
+            live.add(node)
+    return [node for node in ops if node not in live and _draws(node)]
+
+
+def byte_resizes(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
+    for node in filter(_resizes, ops):
+        modes = [word for word in (*node.args, *node.kwargs.values()) if type(word) is str]
+        blends = takes(op := op_behind(node.target), "align_corners") or op is F.upsample_bilinear
+        if (blends or set(modes) & set(_BLENDING_MODES)) and example_of(node).dtype == torch.uint8:
+            yield node
+
+
+def fractional_resizes(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
+    """Where a fractional factor leaves a size as it was, or just doubles it, so does eager mode."""
+    for node in filter(_resizes, ops):
+        values = tree_leaves(map_arg((node.args, node.kwargs), example_of))
+        scales = [value for value in values if isinstance(value, float | torch.SymFloat)]
+        if all(type(scale) is float and not (1 < scale < 3 and scale % 1) for scale in scales):
+            continue
+        sizes = zip(tensors_in(values)[0].shape[2:], example_of(node).shape[2:], strict=False)
+        if not all(statically_known_true(new != k * old) for old, new in sizes for k in (1, 2)):
+            yield node
+
+
+def margin_losses(ops: Ops, _inputs: Inputs) -> list[Node]:
+    return [node for node in ops if op_behind(node.target) in _MARGIN_LOSSES]
+
+
+def _draws(node: Node) -> bool:
+    if (op := op_behind(node.target)) is aten.scaled_dot_product_attention:
+        return bool(node.kwargs.get("dropout_p", (*node.args[4:], 0)[0]))
+    return op in _DRAWING or has_tag(op, _SEEDED)
+
+
+def _resizes(node: Node) -> bool:
+    op = op_behind(node.target)
+    return op in _RESIZING or (takes(op, "output_size") and takes(op, "scales", "scales_w"))
+
+
+def _on_memory_of(ops: Ops, nodes: Iterable[Node]) -> list[Node]:
+    storages = set(map(_memory_of, nodes)) - {None}
+    return [
+        node
+        for node in (ops if storages else ())
+        if any(storages & _memories_of(source) for source in node.all_input_nodes)
+    ]
+
+
+def overlapping(inputs: Sequence[Any], written: Sequence[int]) -> set[int]:
+    """The inputs that may share an element with another, where one of the two is written."""
+    is_written = set(written)
+    watched = {storage_of(inputs[index]) for index in written}
+    sharers: dict[int | None, list[int]] = defaultdict(list)
+    for index, storage in enumerate(map(storage_of, inputs)):
+        if storage in watched:
+            sharers[storage].append(index)
+    found = set()
+    for group in (group for group in sharers.values() if len(group) > 1):
+        unfinished: list[tuple[float, int]] = []
+        for start, stop, index in sorted((*_extent(inputs[index]), index) for index in group):
+            unfinished = [(end, other) for end, other in unfinished if end > start]
+            if stop > start and any({index, other} & is_written for _, other in unfinished):
+                found.add(index)
+            unfinished.append((stop, index))
+    return found
+
+
+def _extent(tensor: torch.Tensor) -> tuple[float, float]:
+    """The tensor's first byte in its storage, and the one after its last."""
+    if not is_plain(tensor):
+        return 0, math.inf
+    start, width = int(tensor.storage_offset()), tensor.element_size()
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start * width, (start + reach + 1 if tensor.numel() else start) * width
+
+
+def _memory_of(node: Node) -> int | None:
+    return storage_of(example_of(node))
+
+
+def _memories_of(node: Node) -> set[int | None]:
+    """An op such as `split` has several results."""
+    return set(map(storage_of, tree_leaves(example_of(node)))) - {None}
+
+
+def _may_write(node: Node) -> bool:
+    result = example_of(node)
+    return result is None or any(result is example_of(source) for source in node.all_input_nodes)

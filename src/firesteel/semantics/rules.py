@@ -1,0 +1,50 @@
+"""The table of what is left to eager mode on purpose. Each firing goes into the report."""
+
+from collections.abc import Callable, Iterable
+from enum import Enum
+
+from torch.fx import Node
+
+from firesteel.ir.origin import Origin
+from firesteel.reporting.journal import Journal
+from firesteel.reporting.records import EagerByDesign
+from firesteel.semantics import graph_cuts as cuts
+from firesteel.semantics import mistraced_ops as ops
+
+# What a rule does. The first two find their ops in each of Dynamo's graphs; the others are met in
+# `graph_breaks.py`, and at the levels of `contain/`.
+EAGER_OPS, CUT, BREAK, EAGER_GRAPH, PYTHON = "ops", "cut", "break", "graph", "frame"
+
+Find = Callable[[ops.Ops, ops.Inputs], Iterable[Node]]
+
+
+class EagerRule(Enum):
+    OVERLAPPING_INPUTS = EAGER_OPS, "An input that is written to overlaps another", ops.overlapped
+    TWO_HISTORIES = EAGER_OPS, "Tracing loses this write's gradient", ops.two_histories
+    SPREAD_WRITE = EAGER_OPS, "A write through unfold or expand is mistraced", ops.on_spread_writes
+    RANDOM_FILL = EAGER_OPS, "A random fill follows its tensor's strides", ops.random_fills
+    UNUSED_DRAW = EAGER_OPS, "An unused random draw must move the generator", ops.unused_draws
+    BYTE_RESIZE = EAGER_OPS, "Eager mode resizes bytes in fixed point", ops.byte_resizes
+    FRACTIONAL_RESIZE = EAGER_OPS, "Eager mode may ignore this factor", ops.fractional_resizes
+    MARGIN_LOSS = EAGER_OPS, "Traced, this loss makes NaN of an infinity", ops.margin_losses
+    RETURNED_VIEW = EAGER_OPS, "With symbolic sizes, a view of a written input is mistraced"
+    RESULT_IN_USE = CUT, "A result's hooks must see the gradient of its use", cuts.uses_of_results
+    GRADIENT_BUCKET = CUT, "DDP sends a bucket while the next is computed", cuts.starts_of_buckets
+    TRANSFORMED_FUNCTION = BREAK, "Under a transform, an autograd.Function needs its own rules"
+    UNUSED_GRADIENTS = BREAK, "An autograd.Function asks to see None for unused results"
+    HANDLED_OP = BREAK, "An op that can fail is in a try block, whose handler must see that"
+    PADDED_ENCODER = BREAK, "In eager inference, nn.TransformerEncoder skips the padding"
+    NUMPY_SCALAR = BREAK, "A NumPy scalar beside a tensor must count as a number"
+    FUNCTORCH = EAGER_GRAPH, "Under torch.func, inputs have no memory to compute on"
+    FORWARD_AD = EAGER_GRAPH, "A compiled graph computes no forward-mode gradients"
+    LATE_OVERLAP = EAGER_GRAPH, "An input that is written to has come to overlap another"
+    SHARED_LIMIT = PYTHON, "Every nn.Sequential counts towards one recompile limit"
+    FREQUENT_ERRORS = PYTHON, "The function keeps raising an error of its own while it is traced"
+
+    def __init__(self, action: str, reason: str, find: Find | None = None) -> None:
+        self.action, self.reason, self.find = action, reason, find
+
+    def fire(self, journal: Journal, *origins: Origin) -> None:
+        for at in origins:
+            event = EagerByDesign(at.file, at.line, self.reason, self.name.lower(), at.op)
+            journal.record(event, key=event)

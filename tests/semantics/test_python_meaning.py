@@ -1,0 +1,123 @@
+"""Python that Dynamo alone would silently give another meaning."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import firesteel
+from tests.programs import compare, leaf, matches_eager
+
+
+@matches_eager(needs=["guard_method"])
+def test_methods_replaced_on_a_class_take_effect(compile):
+    class Scale(nn.Module):
+        def factor(self):
+            return 2
+
+        def forward(self, x):
+            return x * self.factor()
+
+    model, x = nn.Sequential(Scale()), torch.randn(3)
+    run = compile(lambda x: model(x))
+    results = [run(x)]
+    Scale.factor = lambda self: 3
+    results.append(run(x))
+    Scale.forward = lambda self, x: x + self.factor()
+    return [*results, run(x)]
+
+
+@matches_eager(needs=["keep_maxlen"])
+def test_a_history_keeps_to_its_length(compile):
+    history = deque(maxlen=2)
+
+    def double(x):
+        return x * 2
+
+    def smooth(x):
+        history.append(double(x))
+        return sum(history)
+
+    step = compile(smooth)
+    return [step(torch.randn(3)) for _ in range(4)]
+
+
+@matches_eager(needs=["dynamo.use_numpy_random_stream"])
+def test_numpy_draws_from_its_own_generator(compile):
+    np.random.seed(0)
+    jitter = compile(lambda x: x + torch.from_numpy(np.random.randn(3)))
+    return jitter(torch.ones(3)), torch.rand(2)
+
+
+@matches_eager(rules=["numpy_scalar"], needs=["at_numpy_scalars"])
+def test_a_numpy_scalar_promotes_as_a_number_does(compile):
+    def total(x):
+        return x.float().sum()
+
+    scale = compile(lambda x, factor: (x * factor, total(x) / factor))
+    return scale(torch.arange(3), np.float64(0.1))
+
+
+@matches_eager(rules=["unused_gradients"], needs=["at_custom_gradients"])
+def test_a_backward_that_asks_to_see_unused_results_sees_them(compile):
+    class Pair(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.set_materialize_grads(False)
+            return x * 2, x * 3
+
+        @staticmethod
+        def backward(context, first, second):
+            return first if second is None else first * 100
+
+    x = leaf(3)
+    return torch.autograd.grad(compile(lambda x: Pair.apply(x)[0].sin())(x).sum(), x)
+
+
+def test_an_assert_on_data_raises_an_assertion_error():
+    namespace = {"__name__": __name__}  # pytest would respell an `assert` in this file
+    exec("def root(x):\n    assert x.min() >= 0, 'negative'\n    return x.sqrt()", namespace)
+    root = firesteel.compile(namespace["root"], strict=True, fullgraph=True)
+    root(torch.ones(2))
+    with pytest.raises(AssertionError, match="negative"):
+        root(-torch.ones(2))
+
+
+@matches_eager(rules=["padded_encoder"], needs=["at_padded_encoders"])
+def test_an_encoder_gives_zeros_for_padding_in_inference(compile):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    with torch.no_grad():
+        encode = compile(lambda x: encoder(x * 2, src_key_padding_mask=padding) + 1)
+        return encode(torch.randn(2, 3, 8))
+
+
+@pytest.mark.parametrize(
+    ("text", "needs"),
+    [
+        (lambda number: f"{number}", []),
+        (lambda number: f"{number:.2f}", ["format_symbolic_field"]),
+        (lambda number: f"loss {number:>8} {number!r:.3}", []),
+        (lambda number: format(number, "07.1f") + format(number), ["respell_format"]),
+    ],
+)
+@pytest.mark.parametrize("numbers", [(1.25, 12.3456, 123.456), (3, 4, 5000)])
+def test_a_changing_number_is_formatted_as_in_python(text, needs, numbers):
+    def program(compile):
+        describe = compile(lambda x, number: (x + 1, text(number)))
+        return [describe(torch.ones(2), number) for number in numbers]
+
+    compare(program, needs=needs)
+
+
+@pytest.mark.parametrize("value", [2**40 + 1, True, 1.5])
+def test_a_tensor_that_is_filled_with_a_scalar_tensor_has_eagers_type(value):
+    def fill(value):
+        return torch.full([3], value), torch.full([3], fill_value=value, dtype=torch.float64)
+
+    compare(
+        lambda compile: compile(fill)(torch.tensor(value)),
+        needs=[] if value == 1.5 else ["infer_fill_type"],
+    )

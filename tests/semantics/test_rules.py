@@ -1,0 +1,71 @@
+"""Rules know an op by what it is, whatever it is called, and each firing is in the report."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.programs import compare
+
+
+@torch.library.custom_op("firesteel_tests::random_looking_dropout", mutates_args=())
+def random_looking_dropout(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+@torch.library.custom_op(
+    "firesteel_tests::shake", mutates_args=(), tags=torch.Tag.nondeterministic_seeded
+)
+def shake(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand(x.shape)
+
+
+random_looking_dropout.register_fake(torch.empty_like)
+shake.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    ("unused", "draws"),
+    [
+        (torch.rand_like, True),
+        (torch.ops.aten.bernoulli.default, True),
+        (lambda x: x.multinomial(1), True),
+        (lambda x: F.dropout1d(x), True),
+        (lambda x: F.rrelu(x - 1, training=True), True),
+        (shake, True),
+        (random_looking_dropout, False),
+        (lambda x: F.scaled_dot_product_attention(x, x, x), False),
+    ],
+)
+def test_an_unused_op_runs_only_if_it_draws(unused, draws):
+    def step(x):
+        unused(x)
+        return x + torch.rand(4)
+
+    rules = ["unused_draw"] * draws
+    compare(lambda compile: (compile(step)(torch.rand(4, 4)), torch.rand(1)), rules=rules)
+
+
+@pytest.mark.parametrize(
+    "fill", [torch.Tensor.normal_, torch.nn.init.uniform_, torch.ops.aten.exponential_.default]
+)
+def test_a_random_fill_is_known_by_its_schema_and_tag(fill):
+    def program(compile):
+        return compile(lambda x: fill((x * 2).t()) + 1)(torch.randn(5, 40))
+
+    compare(program, rules=["random_fill"])
+
+
+def test_a_firing_has_its_line_op_and_reason():
+    def noise(x):
+        return x.t().clone().normal_().cos().sin()
+
+    report, _ = compare(lambda compile: compile(noise)(torch.ones(3, 40)), rules=["random_fill"])
+    assert report["eager_by_design"] == [
+        {
+            "file": __file__,
+            "line": noise.__code__.co_firstlineno + 1,
+            "reason": "A random fill follows its tensor's strides",
+            "rule": "random_fill",
+            "op": "normal_",
+        }
+    ]
