@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from firesteel.contain.fitting import with_strides
 from firesteel.contain.snapshot import copies_of
 from firesteel.contain.verify import Verifier, WrongResult
+from firesteel.targets.tensors import with_strides
 
 
 @pytest.fixture

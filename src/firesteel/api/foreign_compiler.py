@@ -12,7 +12,7 @@ from firesteel.capture.aot import eager_gradients
 from firesteel.capture.nodes import GraphFunction
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import applied
-from firesteel.contain.faults import Reporter
+from firesteel.contain.faults import Captured, Reporter
 from firesteel.contain.graph import Compiled, GraphRecovery
 from firesteel.contain.splitter import CompileGraph
 from firesteel.reporting.records import GraphRecord
@@ -26,8 +26,8 @@ def foreign_recovery(reporter: Reporter, compiler: CompileGraph) -> GraphRecover
             raise TypeError(f"the backend returned {compiled!r}, which cannot be called")
         return compiled
 
-    def compile_and_record(module: GraphModule, inputs: Sequence[Any]) -> Compiled:
-        compiled = trial(module, inputs)
+    def compile_and_record(graph: Captured, inputs: Sequence[Any]) -> Compiled:
+        compiled = trial(graph.module, inputs)
         trains = torch.is_grad_enabled() and any(getattr(v, "requires_grad", 0) for v in inputs)
         reporter.journal.record(GraphRecord("forward" if trains else "inference", (), (), 0, {}))
         return Compiled(compiled)

@@ -20,7 +20,7 @@ from firesteel.compat.patching import applied
 from firesteel.contain.faults import Captured, Reporter
 from firesteel.contain.graph import Compiled, GraphRecovery
 from firesteel.contain.op import GuardedArtifact
-from firesteel.contain.snapshot import Modes, without_trace
+from firesteel.contain.snapshot import without_trace
 from firesteel.driver.artifact import Artifact, SavedLayouts, interface_of
 from firesteel.driver.pipeline import Pipeline
 from firesteel.ir.origin import CompilerError
@@ -28,8 +28,8 @@ from firesteel.targets.target import Run
 
 
 def own_recovery(reporter: Reporter) -> GraphRecovery:
-    def with_kernels(module: GraphModule, inputs: Sequence[Any]) -> Compiled:
-        graph = OwnGraph(module, reporter)
+    def with_kernels(captured: Captured, inputs: Sequence[Any]) -> Compiled:
+        graph = OwnGraph(captured, reporter)
         return Compiled(graph.load(inputs) or graph.trace(inputs), graph.evict)
 
     def without_kernels(module: GraphModule, role: str) -> Run:
@@ -46,9 +46,9 @@ def own_recovery(reporter: Reporter) -> GraphRecovery:
 class OwnGraph:
     """The provenance of a graph's artifacts. They are stored once each has run without a fault."""
 
-    def __init__(self, module: GraphModule, reporter: Reporter) -> None:
-        self._module, self._modes = module, Modes.current()
-        self._reporter = replace(reporter, captured=Captured(module, self._modes))
+    def __init__(self, captured: Captured, reporter: Reporter) -> None:
+        self._module, self._modes = captured.module, captured.modes
+        self._reporter = replace(reporter, captured=captured)
         self._optional = partial(optional, strict=reporter.settings.strict)
         self._slot: Any = None
         self._wrappers: Any = None  # set while an entry is still to be saved
@@ -68,7 +68,7 @@ class OwnGraph:
             entry = self._slot.load()
         if entry is not None:
             self._interfaces = {each.role: each.interface for each in entry.artifacts}
-            runs = [self._guard(each.role, each.saved_layouts, each) for each in entry.artifacts]
+            runs = [self._guard(each.role, each) for each in entry.artifacts]
             with self._optional("load"):
                 return entry.wrappers.around(self._module, inputs, *runs)
         return None
@@ -101,6 +101,9 @@ class OwnGraph:
             self._aten[role] = graphs[role]
         return self._aten[role]
 
+    def saved_layouts(self) -> SavedLayouts:
+        return self._guarded["forward"].saved_layouts
+
     def has_run(self, artifact: Artifact) -> None:
         if self._wrappers is not None and not self._is_evicted:
             self._proven[artifact.role] = artifact
@@ -116,10 +119,8 @@ class OwnGraph:
 
     def _compile_aten(self, module: GraphModule, role: str) -> Run:
         self._aten[role] = module
-        return self._guard(
-            role, self._guarded["forward"].saved_layouts if role == "backward" else {}
-        )
+        return self._guard(role)
 
-    def _guard(self, role: str, layouts: SavedLayouts, cached: Artifact | None = None) -> Run:
-        self._guarded[role] = GuardedArtifact(role, self, self._reporter, layouts, cached)
+    def _guard(self, role: str, cached: Artifact | None = None) -> Run:
+        self._guarded[role] = GuardedArtifact(role, self, self._reporter, cached)
         return self._guarded[role].run

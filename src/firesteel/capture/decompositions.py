@@ -80,11 +80,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def upsample_by_repeating(
-    original: Original,
-    x: torch.Tensor,
-    sizes: Sequence[int],
-    scales: Sequence[float | None],
-    exact: bool = False,
+    original: Original, x: torch.Tensor, sizes: Sequence[int], scales: Any, exact: bool = False
 ) -> torch.Tensor:
     factors = list(map(_whole_factor, x.shape[2:], sizes, scales))
     if None in factors or not x.is_floating_point() or (x.is_cuda and x.shape[1] < 4):

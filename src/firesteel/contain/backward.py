@@ -16,19 +16,17 @@ import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd.graph import get_gradient_edge, increment_version
-from torch.fx import GraphModule
 
 from firesteel.capture.effects import is_only_a_statistic
 from firesteel.capture.nodes import (
-    GraphFunction,
     example_of,
     placeholders_of,
     results_of,
 )
 from firesteel.capture.tensors import is_plain, tensors_in
 from firesteel.contain.errors import OUT_OF_MEMORY
+from firesteel.contain.faults import Captured
 from firesteel.contain.snapshot import (
-    Modes,
     RandomState,
     Snapshot,
     accelerators_of,
@@ -42,15 +40,15 @@ _LARGEST_SPARED_WEIGHT = 1 << 16  # elements
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-class GuardedForward(Protocol):
-    @property
-    def eager(self) -> GraphFunction: ...
+class Forward(Protocol):
+    graph: Captured
+
     def backward_failed(self, error: Exception, inputs: Sequence[Any]) -> None: ...
     def backward_unsuitable(self, error: Exception) -> None: ...
 
 
 @dataclass(slots=True)
-class ForwardCall:
+class PastCall:
     inputs: Sequence[Any]
     versions: list[int]
     random: RandomState | None
@@ -69,16 +67,13 @@ class GradientSlot:
         return results[self.result]._base if self.is_base else results[self.result]
 
 
+GradientSlots = dict[int, GradientSlot]  # by position
+
+
 class EagerBackward:
     @staticmethod
     def after_first_call(
-        module: GraphModule,
-        modes: Modes,
-        written: Sequence[int],
-        before: Snapshot,
-        inputs: Sequence[Any],
-        results: Sequence[Any],
-        owner: GuardedForward,
+        forward: Forward, before: Snapshot, inputs: Sequence[Any], results: Sequence[Any]
     ) -> "EagerBackward | None":
         """None if there is no compiled backward, or none that a second forward could replace."""
         node, slots = _find_node(inputs, results)
@@ -86,11 +81,11 @@ class EagerBackward:
             return None
         # Without this, `retain_graph=True` is refused unless the first backward had it too.
         node._forward_cls.metadata.bw_donated_idxs = []
-        if any(inputs[index].requires_grad for index in written):
+        if any(inputs[index].requires_grad for index in forward.graph.effects.written):
             return None
         if not _edges_of(inputs).keys() >= set(_edges_after(node)):
             return None  # The graph holds some of its weights itself.
-        replay = EagerBackward(module, modes, written, node, slots, inputs, results, owner)
+        replay = EagerBackward(forward, node, slots, inputs, results)
         if before.random.has_moved():
             replay.random_state = partial(RandomState, accelerators_of(inputs))
         call = replay.remember(inputs, results, before.random)
@@ -103,22 +98,13 @@ class EagerBackward:
         return replay
 
     def __init__(
-        self,
-        module: GraphModule,
-        modes: Modes,
-        written: Sequence[int],
-        node: Any,
-        slots: dict[int, GradientSlot],
-        inputs: Sequence[Any],
-        results: Sequence[Any],
-        owner: GuardedForward,
+        self, forward: Forward, node: Any, slots: GradientSlots, inputs: Any, results: Any
     ) -> None:
-        self._module, self._modes, self._written, self._owner = module, modes, written, owner
+        self._forward, self._graph, written = forward, forward.graph, forward.graph.effects.written
         self._slots, self._any_slot = slots, next(iter(slots.values()))
-        self._devices = {position: slot.pick(results).device for position, slot in slots.items()}
-        self._sees_unused = len(slots) > 1 and all(
-            is_plain(s.pick(results)) for s in slots.values()
-        )
+        picked = {position: slot.pick(results) for position, slot in slots.items()}
+        self._devices = {position: result.device for position, result in picked.items()}
+        self._sees_unused = len(slots) > 1 and all(map(is_plain, picked.values()))
         self._sources = _sources_of_gradients(node, inputs)
         self._gradient_count = len(node.needs_input_grad)
         # For a graph that draws random numbers: gives the state to remember before a call.
@@ -137,21 +123,19 @@ class EagerBackward:
         skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         set_code_exec_strategy(EagerBackward._backward.__code__, skip_all)
 
-    def remember(
-        self, inputs: Sequence[Any], results: Any, random: RandomState | None
-    ) -> ForwardCall:
+    def remember(self, inputs: Sequence[Any], results: Any, random: RandomState | None) -> PastCall:
         versions = [inputs[index]._version for index in self._versioned]
         if has_saving_hooks():  # The program is short of memory, so keep nothing alive for this.
             inputs = [weakref.ref(value) if torch.is_tensor(value) else value for value in inputs]
         node: Any = self._any_slot.pick(results).grad_fn
-        node.firesteel_call = call = ForwardCall(inputs, versions, random)
+        node.firesteel_call = call = PastCall(inputs, versions, random)
         if self._sees_unused:
             node.set_materialize_grads(False)
         return call
 
     def _backward(self, node: Any, *received: Any) -> Sequence[Any]:
         gradients = list(received[0] if self._is_boxed else received)
-        call: ForwardCall | None = node.__dict__.pop("firesteel_call", None)
+        call: PastCall | None = node.__dict__.pop("firesteel_call", None)
         if _keeps_graph():
             node.firesteel_call = call
         if call is not None and (call.is_spent or torch.is_grad_enabled()):
@@ -159,9 +143,9 @@ class EagerBackward:
             if replayed is not None:
                 if not call.is_spent:
                     reason = "a compiled backward cannot be differentiated (create_graph=True)"
-                    self._owner.backward_unsuitable(NotImplementedError(reason))
+                    self._forward.backward_unsuitable(NotImplementedError(reason))
                 return tuple(replayed)
-        unused = [p for p in self._slots if gradients[p] is None] if self._sees_unused else ()
+        unused = [p for p in self._slots if gradients[p] is None] if self._sees_unused else []
         try:
             filled = self._with_zeros(node, gradients, unused) if unused else gradients.copy()
             found = self._compiled_backward(node, *([filled] if self._is_boxed else filled))
@@ -176,15 +160,15 @@ class EagerBackward:
         return found
 
     def _replay_after(
-        self, error: Exception, call: ForwardCall, gradients: Gradients
+        self, error: Exception, call: PastCall, gradients: Gradients
     ) -> Gradients | None:
         # Compiled code may have saved an input or a result that eager mode has no need of.
         is_overwritten = "modified by an inplace operation" in str(error)
         replayed = self._replay(call, gradients, is_overwritten)
         if replayed is not None and is_overwritten:
-            self._owner.backward_unsuitable(error)
+            self._forward.backward_unsuitable(error)
         elif replayed is not None and not any(map(_is_batched, tensors_in(gradients))):
-            self._owner.backward_failed(error, self._inputs_of(call) or ())
+            self._forward.backward_failed(error, self._inputs_of(call) or ())
         return replayed
 
     def _with_zeros(self, node: Any, gradients: Gradients, unused: Sequence[int]) -> Gradients:
@@ -198,9 +182,9 @@ class EagerBackward:
     def _without_unused(
         self,
         node: Any,
-        call: ForwardCall,
+        call: PastCall,
         gradients: Gradients,
-        unused: Sequence[int],
+        unused: list[int],
         found: Gradients,
     ) -> Gradients:
         """Undo what the zeros did: they reach inputs that should get no gradient, or make NaNs."""
@@ -222,7 +206,7 @@ class EagerBackward:
 
     def _find_steps_behind(self, positions: tuple[int, ...]) -> tuple[set[Any], set[int]]:
         """The autograd nodes and the inputs behind some results, read off Dynamo's fakes."""
-        graph = self._module.graph
+        graph = self._graph.module.graph
         examples = [example_of(node) for node in placeholders_of(graph)]
         if any(node.op == "get_attr" for node in graph.nodes):
             return {graph}, set(self._sources.values())  # A subgraph's fakes may hide a link.
@@ -239,7 +223,7 @@ class EagerBackward:
                 edges += edge[0].next_functions
         return steps, reached
 
-    def _inputs_of(self, call: ForwardCall) -> list[Any] | None:
+    def _inputs_of(self, call: PastCall) -> list[Any] | None:
         """The inputs as the call saw them, if they can still be had."""
         inputs: list[Any] = [v() if isinstance(v, weakref.ref) else v for v in call.inputs]
         if any(value is None for value in inputs):
@@ -250,26 +234,26 @@ class EagerBackward:
                 if index not in spares or (inputs[index].requires_grad and torch.is_grad_enabled()):
                     return None
                 inputs[index] = spares[index]
-        placeholders = placeholders_of(self._module.graph)
-        for index in self._written:
+        placeholders = placeholders_of(self._graph.module.graph)
+        for index in self._graph.effects.written:
             if index not in spares and not is_only_a_statistic(placeholders[index]):
                 return None
             inputs[index] = spares.get(index, inputs[index]).clone()
         return inputs
 
     def _replay(
-        self, call: ForwardCall, gradients: Gradients, is_overwritten: bool = False
+        self, call: PastCall, gradients: Gradients, is_overwritten: bool = False
     ) -> Gradients | None:
         inputs = self._inputs_of(call)
         if inputs is None:
             return None
         differentiable = torch.is_grad_enabled()
-        with self._modes.entered(), call.random.replayed() if call.random else nullcontext():
+        with self._graph.modes.entered(), call.random.replayed() if call.random else nullcontext():
             # Stand-ins keep autograd from going on from one input to another, or firing hooks.
             for index in self._sources.values():
                 with torch.enable_grad():
                     inputs[index] = inputs[index].view_as(inputs[index])
-            results = self._owner.eager(*inputs)
+            results = self._graph.eager(*inputs)
         if is_overwritten:  # Let eager mode raise its own error, if it needs what was overwritten.
             changed = [spare for spare in (call.spares or {}).values() if _holds(inputs, spare)]
             increment_version(changed or tensors_in(results))
@@ -310,14 +294,12 @@ def _edges_after(node: Any) -> list[tuple[Any, int]]:
     return [edge for edge in node.next_functions if edge[0] is not None]
 
 
-def _find_node(
-    inputs: Sequence[Any], results: Sequence[Any]
-) -> tuple[Any, dict[int, GradientSlot]]:
+def _find_node(inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, GradientSlots]:
     """The autograd node that AOTAutograd made for this call, and the results that hang on it."""
     given = tensors_in(inputs)
     older = {tensor.grad_fn for tensor in given + tensors_in(t._base for t in given)}
     node = None
-    slots: dict[int, GradientSlot] = {}
+    slots: GradientSlots = {}
     for index, result in enumerate(results):
         for is_base, tensor in enumerate([result, getattr(result, "_base", None)]):
             if tensor is None:

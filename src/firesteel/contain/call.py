@@ -1,24 +1,20 @@
 """Recovery from a fault that shows only on real inputs: the call is undone, and made again."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from itertools import compress
 from typing import Any
 
 from torch._dynamo.eval_frame import innermost_fn
 from torch.autograd import forward_ad
-from torch.fx import GraphModule
 
-from firesteel.capture.eager import function_of
-from firesteel.capture.effects import effects_of
 from firesteel.capture.nodes import GraphFunction, example_of, placeholders_of, whole_graph
 from firesteel.capture.tensors import storage_of
 from firesteel.compat.patching import warn_of_missing
 from firesteel.compat.private import storage_address
 from firesteel.contain.backward import EagerBackward
 from firesteel.contain.errors import OUT_OF_MEMORY, must_pass
-from firesteel.contain.faults import Fault, Reporter, error_text
-from firesteel.contain.snapshot import Modes, Snapshot, has_saving_hooks, is_affordable
+from firesteel.contain.faults import Captured, Fault, Reporter, error_text
+from firesteel.contain.snapshot import Snapshot, has_saving_hooks, is_affordable
 from firesteel.contain.verify import Verifier, coarsest_epsilon
 from firesteel.ir.origin import CompilerError
 from firesteel.semantics.mistraced_ops import overlapping
@@ -30,28 +26,19 @@ Mend = Callable[[Exception, Sequence[Any]], GraphFunction | None]
 
 class GuardedCall:
     def __init__(
-        self,
-        module: GraphModule,
-        compiled: GraphFunction,
-        modes: Modes,
-        reporter: Reporter,
-        mend: Mend,
+        self, graph: Captured, compiled: GraphFunction, reporter: Reporter, mend: Mend
     ) -> None:
-        self._module, self._modes = module, modes
+        self.graph = graph
         # Dynamo switches itself off around `run`, and to do so again costs microseconds.
         self._compiled = innermost_fn(compiled)
         self._reporter, self._mend = reporter, mend
-        self._effects = effects_of(module)
-        self._written, self._repeatable = self._effects.written, self._effects.is_repeatable
-        self._stored = self._inputs_with_storage() if self._written else []
+        self._written, self._repeatable = graph.effects.written, graph.effects.is_repeatable
+        inputs = placeholders_of(graph.module.graph) if self._written else ()
+        self._stored = [storage_of(example_of(node)) is not None for node in inputs]
         self._stored_count = sum(self._stored)
         self._backward: EagerBackward | None = None
         # While this is set, it takes the place of the usual call.
         self._detour: GraphFunction | None = self._run_first
-
-    @cached_property
-    def eager(self) -> GraphFunction:
-        return function_of(self._module)
 
     def run(self, *inputs: Any) -> Sequence[Any]:
         """This is on the path of every call, so each line of it counts."""
@@ -78,7 +65,7 @@ class GuardedCall:
             failure = error
         if snapshot is not None:
             snapshot.restore(inputs)
-        self._modes.restore()
+        self.graph.modes.restore()
         self._replace(failure, inputs)
         return (self._detour or self._run_eagerly)(*inputs)
 
@@ -98,16 +85,14 @@ class GuardedCall:
             raise
         if self._detour is None and self._repeatable:
             try:
-                self._backward = EagerBackward.after_first_call(
-                    self._module, self._modes, self._written, snapshot, inputs, outputs, self
-                )
+                self._backward = EagerBackward.after_first_call(self, snapshot, inputs, outputs)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 warn_of_missing(f"autograd node of the form that we know ({error_text(error)})")
         return outputs
 
     def _verify(self, inputs: Sequence[Any]) -> None:
         try:
-            verifier = Verifier(self.eager, inputs, coarsest_epsilon(self._module))
+            verifier = Verifier(self.graph.eager, inputs, coarsest_epsilon(self.graph.module))
         except Exception:  # The user's own error, which the real run is about to raise.
             return
         try:
@@ -120,13 +105,13 @@ class GuardedCall:
     def _can_go_back(self, error: Exception, snapshot: Snapshot | None) -> bool:
         if must_pass(error, self._reporter) or isinstance(error, OUT_OF_MEMORY):
             return False
-        if self._reporter.backend == "firesteel" and self._effects.has_custom_ops:
+        if self._reporter.backend == "firesteel" and self.graph.effects.has_custom_ops:
             return False  # Our own faults were mended below, so the error is that of the user's op.
         return self._repeatable and (snapshot is not None or not self._written)
 
     def _replace(self, error: Exception, inputs: Sequence[Any]) -> None:
         try:
-            with self._modes.entered():
+            with self.graph.modes.entered():
                 self._detour = self._mend(error, inputs) or self._detour
         except Exception as second_error:
             if must_pass(second_error, self._reporter):
@@ -148,7 +133,7 @@ class GuardedCall:
 
     def _give_up(self, stage: str, error: Exception) -> None:
         outcome = "The graph that begins there now runs in eager mode."
-        self._reporter.report(Fault(stage, error, whole_graph(self._module), outcome))
+        self._reporter.report(Fault(stage, error, whole_graph(self.graph.module), outcome))
         self._detour = self._run_eagerly
 
     def _run_eagerly_unless_checkpointed(self, *inputs: Any) -> Sequence[Any]:
@@ -158,19 +143,15 @@ class GuardedCall:
         return self._run_eagerly(*inputs)
 
     def _run_aside(self, inputs: Sequence[Any], rule: EagerRule) -> Sequence[Any]:
-        rule.fire(self._reporter.journal, *whole_graph(self._module))
+        rule.fire(self._reporter.journal, *whole_graph(self.graph.module))
         return self._run_eagerly(*inputs)
 
     def _run_eagerly(self, *inputs: Any) -> Sequence[Any]:
         try:
-            return self.eager(*inputs)
+            return self.graph.eager(*inputs)
         except BaseException:
-            self._modes.restore()  # In a graph, a `with` block is only a pair of calls.
+            self.graph.modes.restore()  # In a graph, a `with` block is only a pair of calls.
             raise
-
-    def _inputs_with_storage(self) -> list[bool]:
-        examples = map(example_of, placeholders_of(self._module.graph))
-        return [storage_of(value) is not None for value in examples]
 
     def _has_overlap(self, inputs: Sequence[Any]) -> bool:
         """Dynamo's guards do not notice inputs that begin to overlap on a later call."""

@@ -4,10 +4,14 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from torch.fx import GraphModule
 
+from firesteel.capture.eager import function_of
+from firesteel.capture.effects import effects_of
+from firesteel.capture.nodes import GraphFunction
 from firesteel.contain.snapshot import Modes
 from firesteel.diagnose.catalogue import cause_of
 from firesteel.ir.origin import CompilerError, Origin
@@ -38,12 +42,15 @@ class Fault:
     inputs: Sequence[Any] = ()
 
 
-@dataclass(frozen=True)
 class Captured:
     """A graph from Dynamo, and the modes in which it was captured."""
 
-    module: GraphModule
-    modes: Modes
+    def __init__(self, module: GraphModule) -> None:
+        self.module, self.modes, self.effects = module, Modes.current(), effects_of(module)
+
+    @cached_property
+    def eager(self) -> GraphFunction:
+        return function_of(self.module)
 
 
 @dataclass(frozen=True)

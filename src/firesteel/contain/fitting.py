@@ -12,6 +12,7 @@ from firesteel.capture.eager import function_of
 from firesteel.capture.effects import written_inputs
 from firesteel.capture.nodes import GraphFunction, example_of, placeholders_of
 from firesteel.capture.tensors import is_plain
+from firesteel.targets.tensors import has_strides, with_strides
 
 _REMEMBERED_LAYOUTS = 256
 
@@ -56,20 +57,6 @@ def with_traced_strides(
                 value, symbols.evaluate(example.stride()) or value.stride()
             )
     return fitted
-
-
-def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """The tensor, or a copy of it, with these strides."""
-    if has_strides(tensor, strides):
-        return tensor
-    # A stride of zero repeats one element, and only that one may be written.
-    distinct = tensor[tuple(slice(None) if stride else slice(0, 1) for stride in strides)]
-    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
-
-
-def has_strides(tensor: torch.Tensor, strides: Sequence[int]) -> bool:
-    triples = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    return tensor.numel() == 0 or all(size == 1 or have == want for size, have, want in triples)
 
 
 class FittedPiece:

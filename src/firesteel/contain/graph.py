@@ -15,10 +15,10 @@ from firesteel.capture.eager import function_of
 from firesteel.capture.nodes import GraphFunction, op_name, origin_of, whole_graph
 from firesteel.contain.call import GuardedCall
 from firesteel.contain.errors import must_pass
-from firesteel.contain.faults import COMPILED_ANEW, Fault, Reporter, error_text
+from firesteel.contain.faults import COMPILED_ANEW, Captured, Fault, Reporter, error_text
 from firesteel.contain.fitting import with_traced_strides
 from firesteel.contain.search import smallest_failures
-from firesteel.contain.snapshot import Modes, copies_of, like_in_autograd, without_trace
+from firesteel.contain.snapshot import copies_of, like_in_autograd, without_trace
 from firesteel.contain.splitter import CompileGraph, Piece, Splitter, has_work
 from firesteel.contain.verify import Verifier, WrongResult, coarsest_epsilon
 from firesteel.reporting.records import GraphBreak
@@ -44,7 +44,7 @@ class Compiled(NamedTuple):
 @dataclass(frozen=True)
 class GraphRecovery:
     stage: str  # what the report calls a failure of `compile_graph`
-    compile_graph: Callable[[GraphModule, Sequence[Any]], Compiled]
+    compile_graph: Callable[[Captured, Sequence[Any]], Compiled]
     compile_trial: CompileGraph  # fails as `compile_graph` does, and leaves no record
     reporter: Reporter
     depth: int = 0
@@ -55,7 +55,7 @@ class GraphRecovery:
             EagerRule.FUNCTORCH.fire(journal, *whole_graph(module))
             return function_of(module)
         keep_eager_strides(module)
-        splitter = Splitter(module, Modes.current())
+        splitter = Splitter(module)
         positions = {node: position for position, node in enumerate(splitter.ops)}
         eager, cuts = set[int](), set[int]()
         for rule in EagerRule:
@@ -69,22 +69,22 @@ class GraphRecovery:
             return splitter.assemble(splitter.runs(eager, cuts), self._compile_whole, None)
 
     def _compile_whole(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
-        modes = Modes.current()
         if views := repeat_views_last(module):
-            splitter = Splitter(module, modes)
+            splitter = Splitter(module)
             EagerRule.RETURNED_VIEW.fire(self.reporter.journal, origin_of(splitter.ops[-1]))
             runs = splitter.runs(set(range(len(splitter.ops))[-views:]))
             return splitter.assemble(runs, self._compile_whole, None)
+        graph = Captured(module)
         try:
-            compiled = self.compile_graph(module, inputs)
+            compiled = self.compile_graph(graph, inputs)
         except Exception as error:
             if must_pass(error, self.reporter):
                 raise
-            modes.restore()
+            graph.modes.restore()
             fault = Fault(self.stage, error, (), "", module, inputs)
-            return self._split(Splitter(module, modes), fault, lambda piece, run: None, None)
+            return self._split(Splitter(module), fault, lambda piece, run: None, None)
         mend = partial(self._mend, module, compiled.evict)
-        return GuardedCall(module, compiled.run, modes, self.reporter, mend).run
+        return GuardedCall(graph, compiled.run, self.reporter, mend).run
 
     def _mend(
         self, module: GraphModule, evict: Callable[[], None], error: Exception, inputs: Any
@@ -110,7 +110,7 @@ class GraphRecovery:
             else:
                 verifier.observe(compiled)
 
-        splitter = Splitter(module, Modes.current())
+        splitter = Splitter(module)
         fault = Fault("verify" if is_wrong else "launching", error, (), "", module, inputs)
         with torch._dynamo.convert_frame.compile_lock, without_trace(inputs):
             return self._split(splitter, fault, test, len(splitter.guards()))
@@ -124,9 +124,8 @@ class GraphRecovery:
             culprits = {}
             self._report(replace(fault, outcome=COMPILED_ANEW))
         elif not culprits:
-            self._report(
-                replace(fault, outcome=f"Its {len(splitter.ops)} ops now run in eager mode.")
-            )
+            outcome = f"Its {len(splitter.ops)} ops now run in eager mode."
+            self._report(replace(fault, outcome=outcome))
             return function_of(splitter.module)
 
         by_op: dict[str, list[Node]] = defaultdict(list)

@@ -54,6 +54,7 @@ class Provenance(Protocol):
     key: uuid.UUID  # for the journal
 
     def aten_graph(self, role: str) -> GraphModule: ...
+    def saved_layouts(self) -> SavedLayouts: ...  # those of the forward graph
     def has_run(self, artifact: Artifact) -> None: ...
     def evict(self) -> None: ...
 
@@ -71,15 +72,10 @@ class GuardedArtifact:
     """
 
     def __init__(
-        self,
-        role: str,
-        provenance: Provenance,
-        reporter: Reporter,
-        saved_layouts: SavedLayouts,
-        cached: Artifact | None = None,
+        self, role: str, provenance: Provenance, reporter: Reporter, cached: Artifact | None
     ) -> None:
         self._role, self._provenance, self._reporter = role, provenance, reporter
-        self.saved_layouts = saved_layouts
+        self.saved_layouts: SavedLayouts = {}
         self._excluded: set[str] = set()
         self._blamed: list[tuple[Origin, ...]] = []
         self._state = State.FIRST_CALL
@@ -200,6 +196,7 @@ class GuardedArtifact:
                 break
         else:
             self._run, self._effects = self._run_in_aten, effects_of(self._module)
+            self.saved_layouts = {}
             record = GraphRecord(self._role, (), tuple(map(origin_of, self._nodes)), 0, {})
         # A backward graph frees its inputs as it goes; those of the others outlive the call anyway.
         is_pure = self._effects.is_repeatable and not self._effects.written
@@ -218,7 +215,7 @@ class GuardedArtifact:
             if artifact is None:
                 with pipeline.stage("lowering"):
                     graph = read_graph(self._module, self._role)
-                layouts = self.saved_layouts if self._role == "backward" else None
+                layouts = self._provenance.saved_layouts() if self._role == "backward" else None
                 artifact = pipeline.compile(graph, excluded, layouts)
             return artifact, *pipeline.load(artifact)
 

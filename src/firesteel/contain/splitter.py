@@ -61,10 +61,10 @@ class Region:
 class Splitter:
     """Positions count the graph's ops, as listed in `ops`. A cut at n falls just before op n."""
 
-    def __init__(self, module: GraphModule, modes: Modes) -> None:
-        self.module, self._modes = module, modes
+    def __init__(self, module: GraphModule) -> None:
+        self.module, self._modes = module, Modes.current()
         self.ops = ops_of(module.graph)
-        self._regions = _find_regions(self.ops, modes.grad)
+        self._regions = _find_regions(self.ops, self._modes.grad)
 
     def can_cut(self, position: int) -> bool:
         """Whether only modes that we can enter, and tensors of known size, would have to pass."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from firesteel.ir.index import Poly, hint
+from firesteel.ir.index import Poly, dot, hint
 from firesteel.ir.program import leaves, map_leaves
 from firesteel.lowering.graph import Graph, Layout, Node
 from firesteel.lowering.library import PICK
@@ -76,9 +76,7 @@ def _alone(node: Node) -> Graph:
 
 
 def _example(layout: Layout) -> torch.Tensor:
-    span = 1 + sum(
-        hint((n - 1) * step) for n, step in zip(layout.sizes, layout.strides, strict=True)
-    )
+    span = 1 + hint(dot([size - 1 for size in layout.sizes], layout.strides))
     values = torch.randn(max(span, 0), generator=torch.Generator(), device="cpu")
     return values.to(getattr(torch, layout.dtype.name)).as_strided(layout.sizes, layout.strides)  # type: ignore[arg-type]
 

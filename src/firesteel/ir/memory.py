@@ -55,6 +55,11 @@ class View:
     def is_whole(self) -> bool:
         return self == self.buffer.whole
 
+    @property
+    def end(self) -> Index:
+        """The offset just after its last element."""
+        return 1 + self.address([size - 1 for size in self.sizes])
+
     def address(self, coordinates: Sequence[Index]) -> Index:
         return dot([*coordinates, 1], [*self.strides, self.offset])
 

@@ -38,12 +38,13 @@ def llvm_facts() -> dict[str, Any]:
     import llvmlite
     import llvmlite.binding as llvm
 
-    features = [name for name, is_there in llvm.get_host_cpu_features().items() if is_there]
+    from firesteel.targets.cpu.build import host_chip
+
     return {
         "version": llvmlite.__version__,
         "llvm": ".".join(map(str, llvm.llvm_version_info)),
-        "cpu": llvm.get_host_cpu_name(),
-        "features": sorted(features),
+        "cpu": host_chip().name,
+        "features": sorted(host_chip().features),
     }
 
 

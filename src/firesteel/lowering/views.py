@@ -3,7 +3,7 @@
 from typing import Any
 
 from firesteel.ir.algebra import at_most, is_nonnegative
-from firesteel.ir.index import hint, product, total
+from firesteel.ir.index import hint, product
 from firesteel.ir.memory import View
 from firesteel.ir.program import leaves
 from firesteel.lowering.graph import Layout, Node
@@ -45,11 +45,6 @@ def lower_view(node: Node, base: View, base_is_input: bool) -> Any:
 
 def _stays_within_buffer(view: View) -> bool:
     whole = view.buffer.whole
-    if _last(whole) + 1 != product(whole.sizes) or hint(product(whole.sizes)) == 0:
+    if whole.end != product(whole.sizes) or hint(product(whole.sizes)) == 0:
         return False
-    return is_nonnegative(view.offset) and at_most(_last(view), _last(whole))
-
-
-def _last(view: View) -> Any:
-    steps = zip(view.sizes, view.strides, strict=True)
-    return view.offset + total((size - 1) * stride for size, stride in steps)
+    return is_nonnegative(view.offset) and at_most(view.end, whole.end)

@@ -47,11 +47,7 @@ def reuse_memory(program: Program) -> Program:
 
 
 def _fits(new: Buffer, old: Buffer) -> bool:
-    return new.dtype is old.dtype and _span(new) == _span(old) == product(old.sizes)
-
-
-def _span(buffer: Buffer) -> object:
-    return 1 + buffer.whole.address([size - 1 for size in buffer.sizes])
+    return new.dtype is old.dtype and new.whole.end == old.whole.end == product(old.sizes)
 
 
 def _rehoused(kernel: Kernel, homes: dict[Buffer, Buffer]) -> Kernel:

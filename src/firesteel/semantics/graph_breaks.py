@@ -69,21 +69,15 @@ def at_padded_encoders(journal: Journal, original: Original, module: Any, *call:
 
 
 def at_handled_ops(
-    journal: Journal,
-    original: Original,
-    graph: Any,
-    kind: str,
-    target: Any,
-    *rest: Any,
-    **more: Any,
+    journal: Journal, original: Original, graph: Any, *call: Any, **more: Any
 ) -> Any:
-    arguments = rest[0] if rest else more.get("args", ())
+    kind, target, arguments, *_ = *call, more.get("args", ())
     tx = graph.current_tx if kind in ("call_function", "call_method") else None
     while tx is not None:
         if may_be_caught(target, arguments, tx):
             _break_graph(journal, EagerRule.HANDLED_OP, target)
         tx = tx.parent
-    return original(graph, kind, target, *rest, **more)
+    return original(graph, *call, **more)
 
 
 def _break_graph(journal: Journal, rule: EagerRule, op: Any) -> NoReturn:

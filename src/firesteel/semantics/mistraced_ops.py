@@ -17,6 +17,7 @@ from firesteel.capture.effects import written_inputs
 from firesteel.capture.nodes import example_of, needs_gradient, placeholders_of
 from firesteel.capture.tensors import MemoryOrder, is_plain, storage_of, tensors_in
 from firesteel.semantics.aten_ops import has_tag, op_behind, ops_named, takes, writes_first_argument
+from firesteel.targets.tensors import span_bytes
 
 Ops = Sequence[Node]
 Inputs = Sequence[Any]
@@ -162,15 +163,6 @@ def overlapping(inputs: Sequence[Any], written: Sequence[int]) -> set[int]:
     return found
 
 
-def _extent(tensor: torch.Tensor) -> tuple[float, float]:
-    """The tensor's first byte in its storage, and the one after its last."""
-    if not is_plain(tensor):
-        return 0, math.inf
-    start, width = int(tensor.storage_offset()), tensor.element_size()
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * width, (start + reach + 1 if tensor.numel() else start) * width
-
-
 def _memory_of(node: Node) -> int | None:
     return storage_of(example_of(node))
 
@@ -183,3 +175,11 @@ def _memories_of(node: Node) -> set[int | None]:
 def _may_write(node: Node) -> bool:
     result = example_of(node)
     return result is None or any(result is example_of(source) for source in node.all_input_nodes)
+
+
+def _extent(tensor: torch.Tensor) -> tuple[float, float]:
+    """The tensor's first byte in its storage, and the one after its last."""
+    if not is_plain(tensor):
+        return 0, math.inf
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return start, start + span_bytes(tensor)

@@ -1,9 +1,8 @@
 """What every target offers: source for a kernel, and a way to launch what was built from it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from firesteel.ir.device import Device
 from firesteel.ir.memory import Buffer
@@ -35,34 +34,28 @@ class Code:
 Build = Callable[[Code], bytes]  # for code that a target finds a need for only when it launches
 
 
-class Target(ABC):
+class Target(Protocol):
     builder: ClassVar[str]
     source_suffix: ClassVar[str]
     comment: ClassVar[str]  # what begins one in its source
 
     @staticmethod
-    @abstractmethod
     def describe(name: str) -> Device:
         """The one place that asks the machine what lowering and scheduling must know."""
 
     @staticmethod
-    @abstractmethod
     def identity() -> object:
         """For cache keys: this machine's devices of the kind, and what builds for them."""
 
     @staticmethod
-    @abstractmethod
     def on(device: Device, settings: Settings, build: Build) -> "Target": ...
 
-    @abstractmethod
     def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
         """A batch's launch takes any number of tuples, each with the arguments of one kernel."""
 
-    @abstractmethod
     def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
         """The kernel's binary comes first, then its helpers'. `origin` is for native stacks."""
 
-    @abstractmethod
     def allocator(self) -> Allocate: ...
 
     def profile(self, program: Program, trusts_inputs: bool) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from firesteel.compat import private
+from firesteel.ir.memory import same_strides
 from firesteel.ir.origin import CompilerError
 from firesteel.targets.target import Allocate
 
@@ -49,14 +50,24 @@ def alias(tensor: torch.Tensor, sizes: Sizes, strides: Sizes, offset: int) -> to
 def conform(tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
     """The tensor as tracing described it. Fake tensors are sometimes wrong about strides."""
     if tensor.shape != sizes:
-        problem = (
-            f"an op gave a tensor of shape {list(tensor.shape)}, but was traced as {list(sizes)}"
-        )
+        problem = f"an op gave the shape {list(tensor.shape)}, but was traced as {list(sizes)}"
         raise CompilerError("launching", problem)
-    pairs = zip(sizes, tensor.stride(), strides, strict=True)
-    if tensor.dtype == dtype and (0 in sizes or all(n == 1 or a == b for n, a, b in pairs)):
+    return with_strides(tensor.to(dtype), strides)
+
+
+def with_strides(tensor: torch.Tensor, strides: Sizes) -> torch.Tensor:
+    """The tensor, or a copy of it, with these strides."""
+    if has_strides(tensor, strides):
         return tensor
-    copy = torch.empty_strided(sizes, strides, dtype=dtype, device=tensor.device)
-    distinct = tuple(slice(None if stride else 1) for stride in strides)
-    copy[distinct].copy_(tensor[distinct])
-    return copy
+    # A stride of zero repeats one element, and only that one may be written.
+    distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
+
+
+def has_strides(tensor: torch.Tensor, strides: Sizes) -> bool:
+    return tensor.numel() == 0 or same_strides(tensor.shape, tensor.stride(), strides)
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (reach + 1) * tensor.element_size() if tensor.numel() else 0

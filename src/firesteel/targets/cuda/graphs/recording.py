@@ -17,6 +17,7 @@ from firesteel.targets import tensors
 from firesteel.targets.cuda.graphs.arena import Arena
 from firesteel.targets.cuda.graphs.profile import Profile
 from firesteel.targets.target import Launch, Run
+from firesteel.targets.tensors import span_bytes
 
 NUMBERS = (int, float, bool, type(None))
 
@@ -28,11 +29,6 @@ def copy_kernel(device: str) -> Kernel:
         Buffer(name, name, DType.uint8, device, (byte.extent,), (1,)) for name in ("to", "from")
     )
     return Kernel((byte,), (), (Store(target, byte.index, load(source, byte.index)),), ())
-
-
-def span_bytes(tensor: torch.Tensor) -> int:
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (reach + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 class Recording:

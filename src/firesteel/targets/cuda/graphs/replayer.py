@@ -15,14 +15,11 @@ from typing import Any
 import torch
 
 from firesteel.compat import private
-from firesteel.targets.cuda.graphs.arena import (
-    allocator_has_pools,
-    arena_for,
-    other_threads_are_waiting,
-)
+from firesteel.targets.cuda.graphs import arena
 from firesteel.targets.cuda.graphs.profile import Profile
-from firesteel.targets.cuda.graphs.recording import NUMBERS, Recording, span_bytes
+from firesteel.targets.cuda.graphs.recording import NUMBERS, Recording
 from firesteel.targets.target import Launch, Run
+from firesteel.targets.tensors import span_bytes
 
 _FEWEST_LAUNCHES = 6  # a replay, with its copies, costs the host about this many
 _MOST_SCRATCH_BYTES = 512 << 20
@@ -40,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 
 def with_graphs(run: Run, profile: Profile, mode: str, copier: Callable[[], Launch]) -> Run:
-    if mode == "max-autotune-no-cudagraphs" or not allocator_has_pools():
+    if mode == "max-autotune-no-cudagraphs" or not arena.allocator_has_pools():
         return run
     is_asked = mode == "reduce-overhead"
     is_small = profile.scratch_bytes <= _MOST_SCRATCH_BYTES
@@ -129,7 +126,7 @@ class Replayer:
                 # Weights that were swapped once may stay where they are from now on.
                 case.calls_to_skip, case.trial, case.moving = case.pause, None, set()
                 case.pause = min(4 * case.pause, _LONGEST_PAUSE)
-            elif other_threads_are_waiting():
+            elif arena.other_threads_are_waiting():
                 case.recording = self._record(key[0], case, inputs)
         return case.recording.replay(inputs) if case.recording else self._run(inputs)
 
@@ -159,9 +156,9 @@ class Replayer:
     def _record(self, stream: int, case: _Case, inputs: list[Any]) -> Recording | None:
         self._recordings_left -= 1
         try:
-            if arena := arena_for(self._device, stream):
+            if memory := arena.arena_for(self._device, stream):
                 moving = sorted(case.moving)
-                return Recording(self._run, inputs, moving, self._profile, arena, self._copier())
+                return Recording(self._run, inputs, moving, self._profile, memory, self._copier())
         except Exception:  # The launcher does the same work, and raises what is the user's.
             _log.debug("did not record a CUDA graph", exc_info=True)
             self._recordings_left = 0
