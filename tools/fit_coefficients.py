@@ -3,6 +3,7 @@
 Run `python tools/fit_coefficients.py`, which takes some seconds, and then the tests.
 """
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
@@ -169,13 +170,17 @@ def rounded_fit(fit, element):
 
 
 def main():
-    lines = ['"""Written by tools/fit_coefficients.py. The lowest power comes first."""']
+    lines = [
+        '"""Written by tools/fit_coefficients.py. The lowest power comes first."""',
+        "# fmt: off",
+    ]
     for fit in FITS:
         lines += ["", f"# {fit.formula}", f"{fit.name} = {{"]
         for element in fit.shapes:
             digits = 9 if element == "float" else 17
             numbers = [float(mp.nstr(number, digits)) for number in rounded_fit(fit, element)]
-            lines += [f'    "{element}": (', *(f"        {n!r}," for n in numbers), "    ),"]
+            row = f'"{element}": {tuple(numbers)},'
+            lines += textwrap.wrap(row, 100, initial_indent=" " * 4, subsequent_indent=" " * 8)
         lines.append("}")
     OUTPUT.write_text("\n".join(lines) + "\n")
 

@@ -18,11 +18,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd.graph import get_gradient_edge, increment_version
 
 from firesteel.capture.effects import is_only_a_statistic
-from firesteel.capture.nodes import (
-    example_of,
-    placeholders_of,
-    results_of,
-)
+from firesteel.capture.nodes import example_of, placeholders_of, results_of
 from firesteel.capture.tensors import is_plain, tensors_in
 from firesteel.contain.errors import OUT_OF_MEMORY
 from firesteel.contain.faults import Captured
@@ -180,12 +176,7 @@ class EagerBackward:
         return filled
 
     def _without_unused(
-        self,
-        node: Any,
-        call: PastCall,
-        gradients: Gradients,
-        unused: list[int],
-        found: Gradients,
+        self, node: Any, call: PastCall, gradients: Gradients, unused: list[int], found: Gradients
     ) -> Gradients:
         """Undo what the zeros did: they reach inputs that should get no gradient, or make NaNs."""
         used = [position for position in self._slots if position not in unused]

@@ -15,10 +15,7 @@ _FORMS = {
         r"(?i)\b(?:py)?torch(?: version)?(?:: ?|==)(\d\.\d+)",
     ),
     "triton": (rf"(?i)\btriton(?:-windows)?{_GAP}{_RELEASE}",),
-    "python": (
-        r"(?i)[\\/]python(3\.\d\d?)t?[\\/]",
-        rf"(?i)\bpython{_GAP}(3\.\d+(?:\.\d+)?)",
-    ),
+    "python": (r"(?i)[\\/]python(3\.\d\d?)t?[\\/]", rf"(?i)\bpython{_GAP}(3\.\d+(?:\.\d+)?)"),
     "system": (r"(?i)\b(?:OS|system|platform) ?: ?(Window|Linux|Ubuntu|macOS|Darwin)",),
     "cuda": (
         r"(?i)\bcuda(?: runtime)? version ?: ?(\d+\.\d+)",

@@ -45,11 +45,7 @@ class Builder:
         return Handle(name, storage)
 
     def write(
-        self,
-        store: Store,
-        outer: Sequence[Atom],
-        inner: Sequence[Atom],
-        origin: Origin | None,
+        self, store: Store, outer: Sequence[Atom], inner: Sequence[Atom], origin: Origin | None
     ) -> None:
         self.unwritten.discard(store.buffer)
         if all(axis.extent != 0 for axis in outer):

@@ -13,11 +13,7 @@ from firesteel.minify.script import render_script
 from firesteel.minify.symptom import CRASH, HANG, Symptom, Unfit
 
 Outcome = Symptom | Unfit | None  # None: the case passes
-_PRELOADED = [
-    "firesteel.minify.trial_process",
-    "torch._dynamo",
-    "torch._dynamo.debug_utils",
-]
+_PRELOADED = ["firesteel.minify.trial_process", "torch._dynamo", "torch._dynamo.debug_utils"]
 _INNERMOST_FRAME = re.compile(r"^(Current t|T)hread .*\n +File .* in (.*)", re.MULTILINE)
 
 

@@ -1,14 +1,7 @@
 """Failures in AOTAutograd: functionalization and the backward pass."""
 
-from firesteel.diagnose.kinds.entry import (
-    CONTAINS,
-    EXCLUDE,
-    LIMIT,
-    YOURS,
-    Kind,
-    Only,
-    Unless,
-)
+from firesteel.diagnose.kinds import entry
+from firesteel.diagnose.kinds.entry import Kind, Only, Unless
 
 KINDS = (
     Kind(
@@ -17,19 +10,19 @@ KINDS = (
         (r"does not currently support double backward",),
         "The program differentiates through a compiled backward (create_graph=True), which is not"
         " differentiable.",
-        LIMIT,
+        entry.LIMIT,
         (
             "Run the part that needs second derivatives, such as a gradient penalty, on the "
             "uncompiled module.",
         ),
-        firesteel=CONTAINS,
+        firesteel=entry.CONTAINS,
     ),
     Kind(
         "forward-mode-ad",
         "autograd",
         (r"must implement the jvp function",),
         "Forward-mode AD reached an autograd.Function without a jvp; a compiled graph is one.",
-        LIMIT,
+        entry.LIMIT,
         (
             "Run the part that takes dual tensors on the uncompiled module.",
             "If the Function is your own, give it a jvp method.",
@@ -44,7 +37,7 @@ KINDS = (
             "not implemented for compiled autograd",
         ),
         "Compiled autograd met a C++ backward node that it cannot trace.",
-        LIMIT,
+        entry.LIMIT,
         ("Run this backward without compiled autograd.",),
     ),
     Kind(
@@ -53,7 +46,7 @@ KINDS = (
         (r"non-empty donated buffers",),
         "The compiled backward reuses its saved tensors, so it cannot run with retain_graph or "
         "create_graph.",
-        LIMIT,
+        entry.LIMIT,
         ("Set torch._functorch.config.donated_buffer = False before compiling.",),
         firesteel="Use firesteel.compile in place of torch.compile: it allows retain_graph=True.",
     ),
@@ -81,7 +74,7 @@ KINDS = (
         (r"CheckpointError", r"A different number of tensors was saved"),
         "The replay of a checkpointed region differed from its forward, most likely "
         "because it picked another compiled graph.",
-        LIMIT,
+        entry.LIMIT,
         (
             "Mark varying sizes with torch._dynamo.mark_dynamic before the first call.",
             "On torch 2.10 or later, call torch._C._dynamo.eval_frame._set_lru_cache(False).",
@@ -97,7 +90,7 @@ KINDS = (
         None,
         (r"DDPOptimizer backend: Found a higher order op",),
         "Dynamo's graph splitter for DistributedDataParallel cannot handle this graph.",
-        LIMIT,
+        entry.LIMIT,
         ("Set torch._dynamo.config.optimize_ddp = False; communication then overlaps less.",),
     ),
     Kind(
@@ -107,8 +100,8 @@ KINDS = (
         "A tensor was resized in place (out= does that) during functionalization, and resize_ "
         "reached a real device kernel with a tensor that has no data.",
         "PyTorch's or the device backend's, not yours",
-        (Only(r"\(out=\)", "Drop out= and use the returned tensor."), EXCLUDE),
-        firesteel=CONTAINS,
+        (Only(r"\(out=\)", "Drop out= and use the returned tensor."), entry.EXCLUDE),
+        firesteel=entry.CONTAINS,
     ),
     Kind(
         "mutation-not-functional",
@@ -124,16 +117,16 @@ KINDS = (
         ),
         "A mutation, a resize or a pair of aliased inputs cannot be expressed in a graph without "
         "side effects.",
-        LIMIT,
+        entry.LIMIT,
         (
             "Use the form of the op that returns a new tensor, or clone the input first.",
             Only(
                 r"cannot resize variables",
                 "Even eager mode cannot resize a tensor that needs a gradient: detach it first.",
             ),
-            EXCLUDE,
+            entry.EXCLUDE,
         ),
-        firesteel=CONTAINS,
+        firesteel=entry.CONTAINS,
     ),
     Kind(
         "inference-mode",
@@ -169,7 +162,7 @@ KINDS = (
         "autograd",
         (r"backward through the graph a second time",),
         "The backward ran twice over one forward, after its saved tensors were freed.",
-        YOURS,
+        entry.YOURS,
         (
             "Detach state that is carried between steps, or pass retain_graph=True to the first "
             "backward.",

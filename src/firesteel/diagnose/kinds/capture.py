@@ -1,18 +1,7 @@
 """Failures while Dynamo traces the program."""
 
-from firesteel.diagnose.kinds.entry import (
-    CONTAINS,
-    EXCLUDE,
-    LIMIT,
-    RUN_EAGER,
-    STATIC,
-    TORCH,
-    UPGRADE,
-    YOURS,
-    Kind,
-    Only,
-    Unless,
-)
+from firesteel.diagnose.kinds import entry
+from firesteel.diagnose.kinds.entry import Kind, Only, Unless
 
 KINDS = (
     Kind(
@@ -26,7 +15,7 @@ KINDS = (
         ),
         "The function was recompiled for changing inputs until it hit the limit; then it fails or"
         " runs eagerly.",
-        YOURS,
+        entry.YOURS,
         (
             Unless(
                 r"last reason:(?!.*(size|stride))",
@@ -50,7 +39,7 @@ KINDS = (
         "capture",
         (r"RecompileError", r"Detected recompile when torch\.compile stance"),
         "An input changed so that a guard failed, and recompiling was set to be an error.",
-        YOURS,
+        entry.YOURS,
         (
             "Keep the inputs alike, or compile with dynamic=True if their sizes vary.",
             "Stop forbidding recompiles (error_on_recompile, or the fail_on_recompile stance).",
@@ -63,8 +52,8 @@ KINDS = (
         "A second input shape made a size symbolic, and einops before 0.7 hashes shapes for its "
         "cache.",
         "einops's, before version 0.7",
-        ("Upgrade einops to 0.7 or later.", STATIC),
-        firesteel=CONTAINS,
+        ("Upgrade einops to 0.7 or later.", entry.STATIC),
+        firesteel=entry.CONTAINS,
         needs=r"einops|rearrange",
     ),
     Kind(
@@ -78,9 +67,9 @@ KINDS = (
         ),
         "A changing input shape made a size symbolic, and it reached code that takes only plain "
         "integers.",
-        LIMIT,
-        (STATIC, EXCLUDE),
-        firesteel=CONTAINS,
+        entry.LIMIT,
+        (entry.STATIC, entry.EXCLUDE),
+        firesteel=entry.CONTAINS,
     ),
     Kind(
         "branch-on-tensor",
@@ -92,7 +81,7 @@ KINDS = (
             r"generic_jump TensorVariable",
         ),
         "An if or a while tests a tensor's value, which cannot be part of a single graph.",
-        YOURS,
+        entry.YOURS,
         (
             "Replace the branch with torch.where or torch.cond.",
             "Drop fullgraph=True, so that the graph can break there.",
@@ -108,7 +97,7 @@ KINDS = (
         ),
         "The branches of torch.cond, or the steps of a traced loop, return different structures, "
         "dtypes or ranks. Eager mode allows that, and a graph does not.",
-        LIMIT,
+        entry.LIMIT,
         ("Make every branch or step return as many tensors, of the same dtypes and ranks.",),
     ),
     Kind(
@@ -121,11 +110,11 @@ KINDS = (
             r"Consider annotating your code using torch\._check",
         ),
         "A number or a size that is known only from a tensor's data decides what the code does.",
-        YOURS,
+        entry.YOURS,
         (
             "State what is always true with torch._check(...), or write the step without the "
             "decision.",
-            EXCLUDE,
+            entry.EXCLUDE,
         ),
     ),
     Kind(
@@ -139,7 +128,7 @@ KINDS = (
             r"(DataDependent|DynamicOutputShape)(Output)?Exception",
         ),
         "An op's value or shape depends on tensor data, and Dynamo did not capture it.",
-        LIMIT,
+        entry.LIMIT,
         (
             Only(
                 r"\bitem\b|tolist|scalar", "Set torch._dynamo.config.capture_scalar_outputs = True."
@@ -156,7 +145,7 @@ KINDS = (
         "capture",
         (r"ConstraintViolationError", r"Constraints violated"),
         "A dimension was marked dynamic, but the code allows it only one size or a narrower range.",
-        YOURS,
+        entry.YOURS,
         (
             "Use torch._dynamo.maybe_mark_dynamic, or do not mark that dimension.",
             "Find the line that fixes the size with TORCH_LOGS=+dynamic.",
@@ -178,7 +167,7 @@ KINDS = (
         (
             "For a custom op, add one with torch.library.register_fake, or the op's own "
             "register_fake.",
-            EXCLUDE,
+            entry.EXCLUDE,
         ),
     ),
     Kind(
@@ -191,16 +180,19 @@ KINDS = (
         ),
         "Native code read the memory of a fake tensor, which has none while it is being traced.",
         "the extension's",
-        ("Wrap the call in torch.library.custom_op, with a fake implementation.", EXCLUDE),
+        ("Wrap the call in torch.library.custom_op, with a fake implementation.", entry.EXCLUDE),
     ),
     Kind(
         "real-tensor-while-tracing",
         None,
         (r"convert all Tensors to FakeTensors first", r"Mixing fake modes"),
         "A real tensor, or one from another trace, reached code that was running on fake tensors.",
-        LIMIT,
-        ("Pass the tensor as an argument instead of keeping it in a global or a cache.", EXCLUDE),
-        firesteel=CONTAINS,
+        entry.LIMIT,
+        (
+            "Pass the tensor as an argument instead of keeping it in a global or a cache.",
+            entry.EXCLUDE,
+        ),
+        firesteel=entry.CONTAINS,
     ),
     Kind(
         "out-argument-resized",
@@ -213,7 +205,7 @@ KINDS = (
         ),
         "An out= argument would be resized or is not contiguous, which Dynamo cannot put in a "
         "graph.",
-        LIMIT,
+        entry.LIMIT,
         (
             "Drop out= and use the returned tensor.",
             "Drop fullgraph=True, so that the graph can break there.",
@@ -227,8 +219,8 @@ KINDS = (
             r"Unsupported.*(GGUFParameter|GGMLTensor|Params4bit|Int8Params)",
         ),
         "Dynamo cannot trace this tensor subclass, such as a quantised weight.",
-        LIMIT,
-        ("Upgrade torch to 2.8 or later, and the package that loads the weights.", EXCLUDE),
+        entry.LIMIT,
+        ("Upgrade torch to 2.8 or later, and the package that loads the weights.", entry.EXCLUDE),
     ),
     Kind(
         "tracing-a-compiled-function",
@@ -236,7 +228,7 @@ KINDS = (
         (r"using FX to (symbolically trace|torch\.jit\.trace) a dynamo-optimized",),
         "A compiled function was called while FX or torch.jit was tracing, in this thread or "
         "another.",
-        YOURS,
+        entry.YOURS,
         (
             "Trace the original, uncompiled model.",
             Unless(
@@ -257,9 +249,9 @@ KINDS = (
         ),
         "The traced code raises an exception here, or has an assert on tensor data that "
         "Dynamo cannot trace.",
-        YOURS,
+        entry.YOURS,
         (
-            Unless(r"Data-dependent assertion", RUN_EAGER),
+            Unless(r"Data-dependent assertion", entry.RUN_EAGER),
             Only(r"Data-dependent assertion", "Remove the assert, or write it with torch._assert."),
         ),
         vague=True,
@@ -270,7 +262,7 @@ KINDS = (
         (r"\bUnsupported: ", r"\bUserError: "),
         "Dynamo cannot trace this Python, and a graph break is not allowed here (fullgraph=True "
         "or export).",
-        LIMIT,
+        entry.LIMIT,
         (
             Only(
                 r"print|Logger|logging",
@@ -290,9 +282,9 @@ KINDS = (
         "capture",
         (r"InternalTorchDynamoError",),
         "Dynamo mishandled a construct in the traced code.",
-        TORCH,
-        (EXCLUDE, UPGRADE),
-        firesteel=CONTAINS,
+        entry.TORCH,
+        (entry.EXCLUDE, entry.UPGRADE),
+        firesteel=entry.CONTAINS,
         vague=True,
     ),
 )

@@ -1,21 +1,7 @@
 """Failures while a backend lowers the graph and builds its kernels."""
 
-from firesteel.diagnose.kinds.entry import (
-    AVOIDS,
-    BACKEND,
-    CONTAINS,
-    EXCLUDE,
-    INDUCTOR,
-    LIMIT,
-    REPLACES,
-    STATIC,
-    TRITON,
-    UPGRADE,
-    WINDOWS,
-    Kind,
-    Only,
-    Unless,
-)
+from firesteel.diagnose.kinds import entry
+from firesteel.diagnose.kinds.entry import Kind, Only, Unless
 
 KINDS = (
     Kind(
@@ -27,9 +13,9 @@ KINDS = (
             r"cannot determine truth value of Relational",
         ),
         "Compiler code could not work out a size, most often because it is symbolic.",
-        INDUCTOR,
-        (STATIC, UPGRADE, EXCLUDE),
-        firesteel=REPLACES,
+        entry.INDUCTOR,
+        (entry.STATIC, entry.UPGRADE, entry.EXCLUDE),
+        firesteel=entry.REPLACES,
         ordinary=True,
     ),
     Kind(
@@ -37,9 +23,9 @@ KINDS = (
         None,
         (r"KeyError: (torch\.|'\*?)complex\d+", r"must have a last dimension with stride 1"),
         "Inductor generates no code for complex tensors, and its fallback mishandled one.",
-        LIMIT,
-        ("Write the step with real tensors (cos and sin for a rotary embedding).", EXCLUDE),
-        firesteel=REPLACES,
+        entry.LIMIT,
+        ("Write the step with real tensors (cos and sin for a rotary embedding).", entry.EXCLUDE),
+        firesteel=entry.REPLACES,
         ordinary=True,
     ),
     Kind(
@@ -47,13 +33,13 @@ KINDS = (
         "lowering",
         (r"missing from \S*DTYPE_TO_CPP", r"KeyError: torch\.(float8|float4|uint|bits|q)\w*"),
         "Inductor's code generator in this version has no type for this dtype.",
-        LIMIT,
+        entry.LIMIT,
         (
             "Keep the cast to that dtype out of the graph, in a function marked "
             "@torch.compiler.disable.",
             "Upgrade torch.",
         ),
-        firesteel=REPLACES,
+        firesteel=entry.REPLACES,
         ordinary=True,
     ),
     Kind(
@@ -67,12 +53,12 @@ KINDS = (
             "Store the weights as float8_e5m2, or in 16 bits.",
             "Upgrade torch: 2.13 can read such weights on older GPUs.",
             Only(
-                WINDOWS,
+                entry.WINDOWS,
                 "Use triton-windows 3.5.0.post21 or later (torch 2.9 on), which converts fp8 on "
                 "older GPUs.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "bf16-needs-newer-gpu",
@@ -81,7 +67,7 @@ KINDS = (
         "The kernel uses bfloat16 instructions, which GPUs below sm_80 lack.",
         "Triton's: a limit that eager mode does not have",
         ("Use float16 or float32 on this GPU.",),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "scalar-call-on-vector",
@@ -89,12 +75,12 @@ KINDS = (
         (r"(error|Error)\b.*(Vectorized|VecMask|blendv)",),
         "Inductor mixed up scalar and vector values in the C++ that it wrote. Another GCC "
         "or Clang is unlikely to help.",
-        INDUCTOR,
+        entry.INDUCTOR,
         (
-            UPGRADE,
+            entry.UPGRADE,
             "Set torch._inductor.config.cpp.simdlen = 1 before compiling, for slower scalar code.",
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "compiler-crashed",
@@ -103,7 +89,7 @@ KINDS = (
         "The C++ compiler crashed on the generated code.",
         "the C++ compiler's",
         ("Point CXX at another version of the compiler.",),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         ordinary=True,
     ),
     Kind(
@@ -113,14 +99,14 @@ KINDS = (
         "The C++ that Inductor wrote does not compile.",
         "most likely Inductor's, not yours",
         (
-            UPGRADE,
-            EXCLUDE,
+            entry.UPGRADE,
+            entry.EXCLUDE,
             Only(
                 r"\.(h|hpp)[:(][\d:,)]+ error",
                 "The error is in a header: if the compiler is old, point CXX at a recent one.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         ordinary=True,
     ),
     Kind(
@@ -128,7 +114,7 @@ KINDS = (
         "kernel",
         (r"out of resource: ", r"No valid triton configs(?!\. PTXAS)", r"OutOfResources"),
         "A Triton kernel's tiles need more shared memory or registers than this GPU has.",
-        LIMIT,
+        entry.LIMIT,
         (
             "Use smaller blocks or fewer stages (kernel_options for flex_attention), or drop "
             "max-autotune.",
@@ -138,7 +124,7 @@ KINDS = (
                 "TORCHINDUCTOR_MAX_AUTOTUNE_PRUNE_CHOICES_BASED_ON_SHARED_MEM=1.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "triton-crashed",
@@ -146,7 +132,7 @@ KINDS = (
         (r"map::at", r"PassManager::run failed", r"LLVM ERROR"),
         "The GPU compiler failed inside its own code on a generated kernel; no index of yours is "
         "wrong.",
-        TRITON,
+        entry.TRITON,
         (
             "Upgrade torch, with its Triton.",
             "On Turing GPUs (RTX 20, T4), try torch 2.6: its Triton 3.2 is the last to "
@@ -154,7 +140,7 @@ KINDS = (
             "Compile a smaller part, such as the network without the sampler or scheduler around "
             "it.",
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         needs=r"triton|inductor",
     ),
     Kind(
@@ -167,9 +153,9 @@ KINDS = (
             r"Internal Triton PTX codegen error",
         ),
         "Triton rejected a kernel. Unless the kernel is your own, Inductor wrote it wrongly.",
-        TRITON,
-        (UPGRADE, STATIC),
-        firesteel=AVOIDS,
+        entry.TRITON,
+        (entry.UPGRADE, entry.STATIC),
+        firesteel=entry.AVOIDS,
         vague=True,
         ordinary=True,
     ),
@@ -180,7 +166,7 @@ KINDS = (
         "A compile worker died, by a crash or for lack of memory, and took the pool with it.",
         "the compiler's, or a memory limit's",
         ("Set TORCHINDUCTOR_COMPILE_THREADS=1 to build in one process and see the real error.",),
-        firesteel=REPLACES,
+        firesteel=entry.REPLACES,
         vague=True,
         ordinary=True,
     ),
@@ -189,12 +175,12 @@ KINDS = (
         "lowering",
         (r"NotImplementedError", r"(?i:no converter|unsupported (op|node)|not supported)"),
         "The backend cannot translate an op of this graph.",
-        BACKEND,
+        entry.BACKEND,
         (
             "Keep that op out of the graph, in a function marked @torch.compiler.disable.",
             "Use another backend.",
         ),
-        firesteel=CONTAINS,
+        firesteel=entry.CONTAINS,
         needs=r"backend=.(?!inductor|firesteel|(aot_)?eager)|backend failed",
     ),
     Kind(
@@ -202,9 +188,9 @@ KINDS = (
         "lowering",
         (r"LoweringException", r"MissingOperatorWith"),
         "Inductor failed while it translated one op of the graph.",
-        INDUCTOR,
-        (UPGRADE, EXCLUDE),
-        firesteel=REPLACES,
+        entry.INDUCTOR,
+        (entry.UPGRADE, entry.EXCLUDE),
+        firesteel=entry.REPLACES,
         vague=True,
     ),
 )

@@ -1,16 +1,7 @@
 """Failures of cache folders, worker processes and the limits set on them."""
 
-from firesteel.diagnose.kinds.entry import (
-    AVOIDS,
-    REPLACES,
-    SETUP,
-    TORCH,
-    WINDOWS,
-    YOURS,
-    Kind,
-    Only,
-    Unless,
-)
+from firesteel.diagnose.kinds import entry
+from firesteel.diagnose.kinds.entry import Kind, Only, Unless
 
 KINDS = (
     Kind(
@@ -23,19 +14,19 @@ KINDS = (
             r"FileNotFoundError.*[A-Za-z]:\\.*triton_\w+_fused",
         ),
         "A cache file's path is longer than the system allows (260 characters on Windows).",
-        SETUP,
+        entry.SETUP,
         (
             "Set TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR to short paths.",
-            Only(WINDOWS, "Turn on LongPathsEnabled in the registry, and restart."),
+            Only(entry.WINDOWS, "Turn on LongPathsEnabled in the registry, and restart."),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "rename-onto-existing",
         "environment",
         (r"WinError 183",),
         "Inductor renames a cache file onto one that exists, which Windows refuses.",
-        TORCH,
+        entry.TORCH,
         ("Upgrade to torch 2.6 or later. Clearing the cache does not help.",),
         ordinary=True,
     ),
@@ -44,7 +35,7 @@ KINDS = (
         "environment",
         (r"No space left on device", r"Disk quota exceeded", r"File too large"),
         "The disk or quota that holds the compiler's cache or temporary files is used up.",
-        SETUP,
+        entry.SETUP,
         ("Free some space, or set TORCHINDUCTOR_CACHE_DIR and TMPDIR to a larger disk.",),
         ordinary=True,
     ),
@@ -53,9 +44,9 @@ KINDS = (
         "environment",
         (r"(Permission denied|Exec format error): '\S*(\+\+|gcc|/cc|ptxas|nvcc|clang)'",),
         "The compiler that was named cannot be run by this user.",
-        SETUP,
+        entry.SETUP,
         ("Make it executable, or point CXX and CC at one that is.",),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         ordinary=True,
     ),
     Kind(
@@ -69,7 +60,7 @@ KINDS = (
             r"FileExistsError: .Errno 17",
         ),
         "The compiler's cache folder cannot be created or written.",
-        SETUP,
+        entry.SETUP,
         (
             Unless(r"firesteel", "Set TORCHINDUCTOR_CACHE_DIR to a folder that you can write to."),
             Only(r"triton", "Set TRITON_CACHE_DIR to such a folder too."),
@@ -86,9 +77,9 @@ KINDS = (
         "environment",
         (r"failed to map segment from shared object",),
         "The built kernel cannot be loaded: its folder is mounted noexec, or memory is limited.",
-        SETUP,
+        entry.SETUP,
         ("Set TORCHINDUCTOR_CACHE_DIR and TRITON_CACHE_DIR to a folder that allows execution.",),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         ordinary=True,
     ),
     Kind(
@@ -108,12 +99,12 @@ KINDS = (
         ),
         "A cache entry is damaged or gone, as happens when a job is killed or several share a "
         "folder.",
-        SETUP,
+        entry.SETUP,
         (
             "Delete the Inductor and Triton cache folders.",
             "Give each job a TORCHINDUCTOR_CACHE_DIR and a TRITON_CACHE_DIR on a local disk.",
         ),
-        firesteel=REPLACES,
+        firesteel=entry.REPLACES,
         ordinary=True,
         needs=r"codecache|cache\.py|torchinductor|\.triton|triton[\\/]compiler|compile_tasks",
     ),
@@ -122,11 +113,8 @@ KINDS = (
         "environment",
         (r"getpwuid\(\): uid not found", r"No username set in the environment"),
         "The default cache folder is named after the user, and this user has no account entry.",
-        SETUP,
-        (
-            "Set the environment variable USER to any name.",
-            "Upgrade torch: 2.13 needs no account.",
-        ),
+        entry.SETUP,
+        ("Set the environment variable USER to any name.", "Upgrade torch: 2.13 needs no account."),
         ordinary=True,
     ),
     Kind(
@@ -138,12 +126,12 @@ KINDS = (
             r"An attempt has been made to start a new process",
         ),
         "Inductor's pool of compile workers cannot start from this process.",
-        YOURS,
+        entry.YOURS,
         (
             "Set TORCHINDUCTOR_COMPILE_THREADS=1.",
             Unless(r"daemonic", 'Put the script\'s top level under if __name__ == "__main__".'),
         ),
-        firesteel=REPLACES,
+        firesteel=entry.REPLACES,
         ordinary=True,
     ),
     Kind(
@@ -156,7 +144,7 @@ KINDS = (
             r"Cannot allocate memory",
         ),
         "The compiler ran into a limit on files, processes or memory.",
-        SETUP,
+        entry.SETUP,
         ("Raise the limit (ulimit -a), or set TORCHINDUCTOR_COMPILE_THREADS=1.",),
         ordinary=True,
     ),

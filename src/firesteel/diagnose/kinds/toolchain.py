@@ -1,17 +1,7 @@
 """Failures of the tools around the compiler: Python, C++ compilers, Triton and drivers."""
 
-from firesteel.diagnose.kinds.entry import (
-    AVOIDS,
-    LIMIT,
-    MACOS,
-    NOT_LINUX,
-    SETUP,
-    TORCH,
-    WINDOWS,
-    Kind,
-    Only,
-    Unless,
-)
+from firesteel.diagnose.kinds import entry
+from firesteel.diagnose.kinds.entry import Kind, Only, Unless
 
 TRITON_VERSIONS = "3.2 for 2.6, 3.3 for 2.7, 3.4 for 2.8, 3.5 for 2.9, 3.6 for 2.10"
 
@@ -25,18 +15,19 @@ KINDS = (
             r"No module named .triton.$",
         ),
         "Inductor needs Triton for GPU kernels, and no working Triton is installed.",
-        SETUP,
+        entry.SETUP,
         (
             Only(
-                WINDOWS, f"Install the triton-windows that matches your torch ({TRITON_VERSIONS})."
+                entry.WINDOWS,
+                f"Install the triton-windows that matches your torch ({TRITON_VERSIONS}).",
             ),
             Unless(
-                WINDOWS,
+                entry.WINDOWS,
                 "Reinstall torch from its Linux wheel for your GPU, which brings the matching "
                 "Triton.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "compiler-absent",
@@ -49,24 +40,24 @@ KINDS = (
             r"No such file or directory: '\S*\b(g\+\+|gcc|cc|clang\+*|cl|c\+\+)'",
         ),
         "Inductor and Triton call a C or C++ compiler at run time, and none was found.",
-        SETUP,
+        entry.SETUP,
         (
             Only(
                 r"(?s)Failed to find C compiler.*system: Windows",
                 "Use triton-windows 3.2.0.post13 or later, which brings its own C compiler.",
             ),
             Only(
-                WINDOWS,
+                entry.WINDOWS,
                 "Install Visual Studio's C++ build tools, and start from their x64 developer "
                 "prompt.",
             ),
-            Only(MACOS, "Run xcode-select --install."),
+            Only(entry.MACOS, "Run xcode-select --install."),
             Unless(
-                NOT_LINUX,
+                entry.NOT_LINUX,
                 "Install g++ (apt install g++), or point CXX and CC at an installed compiler.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "python-headers-absent",
@@ -78,29 +69,30 @@ KINDS = (
         ),
         "The generated code is a CPython extension, and this Python lacks its headers or "
         "libraries.",
-        SETUP,
+        entry.SETUP,
         (
             Only(
-                WINDOWS,
+                entry.WINDOWS,
                 "Copy the include and libs folders of the same Python version next to python.exe.",
             ),
             Unless(
-                WINDOWS, "Install this Python's development package (python3-dev or python3-devel)."
+                entry.WINDOWS,
+                "Install this Python's development package (python3-dev or python3-devel).",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "libcuda-unlinkable",
         "environment",
         (r"cannot find -lcuda\b", r"libcuda\.so cannot found"),
         "Triton links against libcuda.so, and the linker cannot find the driver's library.",
-        SETUP,
+        entry.SETUP,
         (
             "Run ldconfig on the driver's folder, or link libcuda.so to libcuda.so.1 there.",
             "Set TRITON_LIBCUDA_PATH to the folder that holds it.",
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "triton-mismatched",
@@ -113,7 +105,7 @@ KINDS = (
         ),
         "This Triton is broken, or does not fit the package that imports it. Each torch "
         "needs one Triton minor version.",
-        SETUP,
+        entry.SETUP,
         (
             Only(
                 r"DLL load",
@@ -129,14 +121,14 @@ KINDS = (
                 f"Install the Triton that your torch was built for ({TRITON_VERSIONS}).",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "assembler-older-than-gpu",
         "environment",
         (r"is not defined for option 'gpu-name'", r"'sm_\d+a?' is not a recognized processor"),
         "The ptxas or LLVM inside Triton is older than this GPU.",
-        SETUP,
+        entry.SETUP,
         (
             "Upgrade torch to a build that supports the GPU.",
             Only(r"ptxas fatal", "Set TRITON_PTXAS_PATH to the ptxas of a newer CUDA toolkit."),
@@ -151,7 +143,7 @@ KINDS = (
         "environment",
         (r"device kernel image is invalid", r"PTX was compiled with an unsupported toolchain"),
         "The kernel was built by a CUDA toolchain that is newer than the driver.",
-        SETUP,
+        entry.SETUP,
         (
             "Update the NVIDIA driver.",
             "Set TRITON_PTXAS_PATH to the ptxas of a toolkit that the driver supports.",
@@ -163,7 +155,7 @@ KINDS = (
         "environment",
         (r"too old to be supported by the triton GPU compiler", r"GPUTooOldForTriton"),
         "Triton needs a GPU of compute capability 7.0 or later.",
-        LIMIT,
+        entry.LIMIT,
         ("Run uncompiled on this GPU: set TORCHDYNAMO_DISABLE=1.",),
     ),
     Kind(
@@ -175,30 +167,30 @@ KINDS = (
             r"(cannot find|library not found for) -l[gi]?omp",
         ),
         "Inductor's C++ needs OpenMP, which this compiler cannot find.",
-        SETUP,
+        entry.SETUP,
         (
-            Only(MACOS, "Run brew install libomp, and set OMP_PREFIX to its folder."),
+            Only(entry.MACOS, "Run brew install libomp, and set OMP_PREFIX to its folder."),
             Only(
-                WINDOWS,
+                entry.WINDOWS,
                 "Start from Visual Studio's x64 developer prompt, which sets INCLUDE and LIB.",
             ),
             Unless(
-                NOT_LINUX,
+                entry.NOT_LINUX,
                 "Install the compiler's OpenMP package (libomp-dev for Clang), or use g++.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "openmp-twice",
         "environment",
         (r"OMP: Error #15",),
         "Two copies of the OpenMP runtime were loaded into one process.",
-        SETUP,
+        entry.SETUP,
         (
             "Install torch and the other numeric packages from one source, so that they share a "
             "runtime.",
-            Only(MACOS, "Upgrade torch: some of its older macOS wheels held two copies."),
+            Only(entry.MACOS, "Upgrade torch: some of its older macOS wheels held two copies."),
         ),
     ),
     Kind(
@@ -214,13 +206,13 @@ KINDS = (
         ),
         "The C++ compiler was killed by a resource limit, most often memory, while it built a "
         "kernel.",
-        SETUP,
+        entry.SETUP,
         (
             "Raise the job's memory and other limits (ulimit -a, the container's or the "
             "scheduler's).",
             "Set TORCHINDUCTOR_COMPILE_THREADS=1, so that one compiler runs at a time.",
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "compiler-too-old",
@@ -234,9 +226,9 @@ KINDS = (
             r"too old version of GCC",
         ),
         "The C++ compiler rejects Inductor's options: it is too old, or not the kind expected.",
-        SETUP,
+        entry.SETUP,
         ("Point CXX at a recent g++ or clang++; torch 2.13 needs C++20.",),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
     ),
     Kind(
         "system-header-absent",
@@ -250,19 +242,19 @@ KINDS = (
         ),
         "The compiler's installation is incomplete: it cannot find a header, a library or a part "
         "of itself.",
-        SETUP,
+        entry.SETUP,
         (
             Only(
-                WINDOWS,
+                entry.WINDOWS,
                 "Start from Visual Studio's x64 developer prompt, with the Windows SDK installed.",
             ),
             Unless(
-                WINDOWS,
+                entry.WINDOWS,
                 "Install the package that holds the missing file, or point CXX at a complete "
                 "compiler.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         ordinary=True,
     ),
     Kind(
@@ -271,7 +263,7 @@ KINDS = (
         (r"version .(GLIBCXX|CXXABI|GLIBC)_[\d.]+. not found",),
         "The kernel was built against a newer C or C++ runtime than the one that this process "
         "loaded.",
-        SETUP,
+        entry.SETUP,
         (
             Unless(
                 r"version .GLIBC_",
@@ -281,7 +273,7 @@ KINDS = (
             "If the cache came from another machine, delete it.",
             Only(r"version .GLIBC_", "Point CXX and CC at this system's own compiler."),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         ordinary=True,
     ),
     Kind(
@@ -289,14 +281,14 @@ KINDS = (
         "environment",
         (r"codec can't (de|en)code", r"only support MSVC with English language pack"),
         "Inductor cannot read a compiler's output or a template in this language or text encoding.",
-        TORCH,
+        entry.TORCH,
         (
             Only(
                 r"utf-8. codec|language pack", "Switch Visual Studio to its English language pack."
             ),
             Unless(r"utf-8. codec|language pack", "Set PYTHONUTF8=1."),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         ordinary=True,
         needs=r"_inductor|triton|InductorError",
     ),
@@ -309,7 +301,7 @@ KINDS = (
             r"Python 3\.\d+\+? not yet supported for torch\.compile",
         ),
         "This torch cannot trace this version of Python.",
-        SETUP,
+        entry.SETUP,
         (
             Unless(
                 r"GIL disabled",
@@ -326,7 +318,7 @@ KINDS = (
         "environment",
         (r"Windows not yet supported for torch\.compile",),
         "This torch is too old to compile on Windows.",
-        SETUP,
+        entry.SETUP,
         ("Upgrade torch.",),
     ),
     Kind(
@@ -337,7 +329,7 @@ KINDS = (
             r"CalledProcessError: Command .{1,300}?(gcc|g\+\+|clang|cc|cl)(\.exe|\.EXE)?'",
         ),
         "The C or C++ compiler failed without finding fault with the generated code.",
-        SETUP,
+        entry.SETUP,
         (
             "Run the logged command by hand, and point CXX and CC at a compiler that works.",
             Only(
@@ -346,7 +338,7 @@ KINDS = (
                 "Python.h.",
             ),
         ),
-        firesteel=AVOIDS,
+        firesteel=entry.AVOIDS,
         vague=True,
         ordinary=True,
     ),

@@ -111,10 +111,7 @@ class Product:
         ]
 
     def _row_blocks(self, rows: list[Atom], threads: int) -> int:
-        height, panels = (
-            hint(points_in(rows)),
-            -(-hint(self.column.extent) // self.width),
-        )
+        height, panels = (hint(points_in(rows)), -(-hint(self.column.extent) // self.width))
         blocks = max(-(-height // BLOCK_ROWS), 1)
         while blocks * panels < 8 * threads and height >= (blocks + 1) * FEWEST_BLOCK_ROWS:
             is_even = blocks % threads == 0 or (

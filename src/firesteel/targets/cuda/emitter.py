@@ -8,15 +8,7 @@ stands by. That one is built only if it is ever needed.
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from firesteel.ir.index import (
-    Atom,
-    Index,
-    Poly,
-    hint,
-    nested_atoms,
-    points_in,
-    sorted_terms,
-)
+from firesteel.ir.index import Atom, Index, Poly, hint, nested_atoms, points_in, sorted_terms
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.targets.cuda.body import Body
