@@ -1,5 +1,7 @@
 """A fault that shows only in a cached graph costs what it would in a fresh one, and the entry."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -14,9 +16,9 @@ def layers(x, weight, total):
     return ((hidden @ weight).sin() + total).sum()
 
 
-def train(compile):
+def train(compile, calls=2):
     weight, total, compiled = leaf(4, 4), torch.zeros(4), compile(layers)
-    losses = [compiled(torch.randn(3, 4), weight, total) for _ in range(2)]
+    losses = [compiled(torch.randn(3, 4), weight, total) for _ in range(calls)]
     return losses, torch.autograd.grad(sum(losses), weight), total
 
 
@@ -71,11 +73,12 @@ def test_a_fault_of_the_entry_alone_costs_no_kernel(monkeypatch):
 
 
 def test_a_graph_that_is_traced_otherwise_by_now_is_not_mixed_with_the_cached_one(monkeypatch):
-    fill_cache(monkeypatch, train, ["tanh_backward"])
+    program = partial(train, calls=1)  # Only a first call keeps the inputs that it overwrites.
+    fill_cache(monkeypatch, program, ["tanh_backward"])
     planting.change_loading(monkeypatch, [], lambda launch: planting.fail)
     monkeypatch.setattr("firesteel.api.own_compiler.interface_of", lambda graph: "another")
-    actual, report, _, _ = start(train)
-    assert_close(actual, eagerly(train))
+    actual, report, _, _ = start(program)
+    assert_close(actual, eagerly(program))
     assert [fallback["op"] for fallback in report["fallbacks"]] == ["a whole graph"]
 
 

@@ -25,13 +25,8 @@ class Note:
     kernel: int | None = None
 
 
-@dataclass
-class Annotations:
-    kernels: list[ListedKernel]
-    notes: dict[Place, Counter[Note]]  # trouble comes first, at each place and among places
-
-
-def annotate(records: Records) -> Annotations:
+def annotate(records: Records) -> tuple[list[ListedKernel], dict[Place, Counter[Note]]]:
+    """Trouble comes first, at each place and among places."""
     notes: dict[Place, Counter[Note]] = defaultdict(Counter)
     for fallback in records.fallbacks:
         subject = f" for {fallback.op}" if fallback.op else ""
@@ -48,16 +43,15 @@ def annotate(records: Records) -> Annotations:
     kernels: dict[tuple[str, str], ListedKernel] = {}
     for graph in records.graphs:
         for record in graph.kernels:
-            kernel = kernels.setdefault(
-                (record.name, record.ir), ListedKernel(len(kernels), record)
-            )
+            fresh = ListedKernel(len(kernels), record)
+            kernel = kernels.setdefault((record.name, record.ir), fresh)
             kernel.launches[graph.role] += 1
             for place, ops in _ops_by_place(record).items():
                 kernel.places[place] = None
                 notes[place][Note("fused", f"{', '.join(ops)} ({graph.role})", kernel.number)] += 1
         for call in graph.library_calls:
             notes[call.file, call.line][Note("called", f"{call.op} ({graph.role})")] += 1
-    return Annotations(list(kernels.values()), dict(notes))
+    return list(kernels.values()), dict(notes)
 
 
 def _ops_by_place(record: KernelRecord) -> dict[Place, dict[str, None]]:

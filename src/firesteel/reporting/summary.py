@@ -1,7 +1,8 @@
 """A snapshot of the journal, as data and as text."""
 
+import textwrap
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +12,7 @@ FORMAT_VERSION = 1
 LINES_SHOWN = 8
 LINE_WIDTH = 160
 ROW_WIDTH = 100
+_UNBREAKABLE = "\N{NO-BREAK SPACE}"
 
 
 class Report:
@@ -43,24 +45,20 @@ class Report:
             return "Firesteel has compiled nothing yet."
         roles = Counter(graph.role for graph in records.graphs)
         distinct = {kernel.ir for graph in records.graphs for kernel in graph.kernels}
-        calls, seconds = facts["library_calls"], facts["seconds"]
-        stages = [f"{stage} {spent:.1f}" for stage, spent in seconds.items()]
-        return "\n".join(
-            [
-                "Firesteel report",
-                _row("graphs", facts["graphs"], [f"{n} {role}" for role, n in roles.items()]),
-                _row("kernels", facts["kernels"], [f"{len(distinct)} distinct"]),
-                _row(
-                    "library calls", sum(calls.values()), [f"{n} {op}" for op, n in calls.items()]
-                ),
-                _row("cache hits", facts["cache_hits"]),
-                _row("compile time", f"{sum(seconds.values()):.1f} s", stages),
-                *_section("graph breaks", map(_describe_event, records.graph_breaks)),
-                *_section("recompiles", map(_describe_event, records.recompiles)),
-                *_section("left to eager", map(_describe_event, records.eager_by_design)),
-                *_section("fallbacks", map(_describe_fallback, records.fallbacks)),
-            ]
-        )
+        calls = [f"{count} {op}" for op, count in facts["library_calls"].items()]
+        stages = [f"{stage} {spent:.1f}" for stage, spent in records.seconds.items()]
+        rows = [
+            _row("graphs", facts["graphs"], [f"{n} {role}" for role, n in roles.items()]),
+            _row("kernels", facts["kernels"], [f"{len(distinct)} distinct"]),
+            _row("library calls", sum(facts["library_calls"].values()), calls),
+            _row("cache hits", facts["cache_hits"]),
+            _row("compile time", f"{sum(records.seconds.values()):.1f} s", stages),
+            *_section("graph breaks", map(_describe_event, records.graph_breaks)),
+            *_section("recompiles", map(_describe_event, records.recompiles)),
+            *_section("left to eager", map(_describe_event, records.eager_by_design)),
+            *_section("fallbacks", map(_describe_fallback, records.fallbacks)),
+        ]
+        return "\n".join(["Firesteel report", *rows])
 
 
 def place(file: str | None, line: int | None) -> str:
@@ -69,17 +67,11 @@ def place(file: str | None, line: int | None) -> str:
     return file if line is None else f"{file}:{line}"
 
 
-def _row(label: str, value: object, parts: Iterable[str] = ()) -> str:
-    parts = list(parts)
-    if len(parts) > LINES_SHOWN:
-        parts[LINES_SHOWN:] = ["..."]
-    lines = [f"  {label:<14}{value}"]
-    for number, part in enumerate(parts, 1):
-        text = f"{'(' if number == 1 else ''}{part}{')' if number == len(parts) else ','}"
-        if len(lines[-1]) + len(text) >= ROW_WIDTH:
-            lines.append(" " * 15)
-        lines[-1] += f" {text}"
-    return "\n".join(lines)
+def _row(label: str, value: object, parts: Sequence[str] = ()) -> str:
+    shown = [*parts[:LINES_SHOWN], *["..."] * (len(parts) > LINES_SHOWN)]
+    listed = ", ".join(part.replace(" ", _UNBREAKABLE) for part in shown)
+    row = f"  {label:<14}{value}" + (f" ({listed})" if parts else "")
+    return textwrap.fill(row, ROW_WIDTH, subsequent_indent=" " * 16).replace(_UNBREAKABLE, " ")
 
 
 def _section(label: str, descriptions: Iterable[str]) -> list[str]:

@@ -10,12 +10,5 @@ from firesteel.diagnose.kinds import (
     usage,
 )
 
-KINDS = (
-    *toolchain.KINDS,
-    *resources.KINDS,
-    *capture.KINDS,
-    *autograd.KINDS,
-    *codegen.KINDS,
-    *runtime.KINDS,
-    *usage.KINDS,
-)
+_FAMILIES = (toolchain, resources, capture, autograd, codegen, runtime, usage)
+KINDS = tuple(kind for family in _FAMILIES for kind in family.KINDS)

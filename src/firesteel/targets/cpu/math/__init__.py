@@ -11,26 +11,11 @@ from firesteel.targets.cpu.math import arcs, error_function, exponential, logari
 from firesteel.targets.cpu.math.power import power
 from firesteel.targets.cpu.math.remainder import fmod
 
-FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "tanh": exponential.tanh,
-    "log": logarithm.log,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
-    "log1p": logarithm.log1p,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "asin": arcs.asin,
-    "acos": arcs.acos,
-    "atan": arcs.atan,
-    "atan2": arcs.atan2,
-    "erf": error_function.erf,
-    "erfc": error_function.erfc,
-    "pow": power,
-    "fmod": fmod,
-}
+_NAMED_AS_OPS = (
+    *(exponential.exp, exponential.exp2, exponential.expm1),
+    *(exponential.sinh, exponential.cosh, exponential.tanh),
+    *(logarithm.log, logarithm.log2, logarithm.log10, logarithm.log1p),
+    *(trigonometric.sin, trigonometric.cos, trigonometric.tan),
+    *(arcs.asin, arcs.acos, arcs.atan, arcs.atan2, error_function.erf, error_function.erfc, fmod),
+)
+FUNCTIONS: dict[str, Callable[..., Value]] = {f.__name__: f for f in _NAMED_AS_OPS} | {"pow": power}
