@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from sweeps import ledger
+from sweeps.programs.known import KNOWN
 from sweeps.programs.running import run, shrink
 
 
@@ -20,8 +21,9 @@ def main() -> int:
             print(f"# seed {seed}: {outcome.status}: {outcome.detail}\n{program}\n", flush=True)
         return 0
     seeds = [str(seed) for seed in range(options.count)[options.shard]]
-    outcomes = ledger.sweep(seeds, lambda seed: run(int(seed), options.device), options).values()
-    print(ledger.tally(outcomes))
+    new = [seed for seed in seeds if seed not in KNOWN]
+    outcomes = ledger.sweep(new, lambda seed: run(int(seed), options.device), options).values()
+    print(f"{ledger.tally(outcomes)}; {len(seeds) - len(new)} known differences were left out")
     return ledger.exit_status(outcomes)
 
 

@@ -17,7 +17,7 @@ from torch._dynamo import funcname_cache, trace_rules
 import firesteel
 from firesteel.capture.reader import read_graph
 from firesteel.compat import patching
-from firesteel.compat.patches import PATCHES, SETTINGS, Scope
+from firesteel.compat.patches import PATCHES, RELEASE, SETTINGS, Scope
 from firesteel.semantics.rules import EagerRule
 from tests.programs import assert_close, compare, eagerly, empty_cache, leaf, start, switched_off
 
@@ -257,6 +257,7 @@ def test_torch_alone_traces_upsampling_with_a_scatter_for_its_gradient():
         assert "index_put" in str(start(program, strict=True)[1]["library_calls"])
 
 
+@pytest.mark.skipif(RELEASE < (2, 11), reason="it does not")
 def test_torch_alone_tokenizes_files_for_logs_that_are_off(monkeypatch):
     asked = []
     tokenize = funcname_cache._add_file

@@ -90,7 +90,22 @@ def test_frame_that_cannot_be_captured_runs_as_python(monkeypatch, fullgraph):
     assert "outer now runs as Python" in warned[0]
 
 
-def test_callee_of_a_frame_that_cannot_be_captured_is_compiled():
+def test_callee_of_a_frame_that_cannot_be_captured_is_compiled(monkeypatch):
+    def outer(x):
+        return (lambda x: x.sin() * 2)(x) + 1
+
+    def explode_for_outer(manager, code, *args, **kwargs):
+        if code is outer.__code__:
+            raise KeyError("planted in the guards")
+        make_guards(manager, code, *args, **kwargs)
+
+    make_guards = torch._dynamo.guards.CheckFunctionManager.__init__
+    monkeypatch.setattr("torch._dynamo.guards.CheckFunctionManager.__init__", explode_for_outer)
+    report, [warning] = compare(lambda compile: compile(outer)(torch.randn(4)), faults=["capture"])
+    assert "outer now runs as Python" in warning and report["kernels"] == 1
+
+
+def test_a_compiled_method_whose_name_is_read():
     class Filters:
         def double(self, x):
             return x * 2

@@ -44,11 +44,11 @@ def test_the_dump_has_every_stage_with_the_users_lines(randn, dumped):
         assert re.search(r"test_memory_and_layouts\.py:\d+", text), stage
 
 
-def test_a_value_on_its_way_into_a_slice_is_stored_without_gaps(randn, dumped):
+def test_a_value_on_its_way_into_a_slice_is_stored_contiguously(randn, dumped):
     def interleave(angles):
         table = angles.new_zeros(len(angles), 64)
-        table[:, 0::2] = angles.sin()
-        table[:, 1::2] = angles.cos()
+        table[:, 0::2] = angles.sin().exp().tanh()  # too costly for any device to inline
+        table[:, 1::2] = angles.cos().exp().tanh()
         return table
 
     check(interleave, randn(50, 32))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.programs import compare, matches_eager
 
@@ -117,3 +118,17 @@ def test_handler_that_no_op_can_reach_breaks_no_graph():
 
     report, _ = compare(lambda compile: compile(guarded)(torch.randn(3), torch.tensor([1])))
     assert (report["graphs"], report["graph_breaks"]) == (1, [])
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, F.nll_loss, torch.ops.aten.nll_loss_nd])
+def test_handler_sees_a_class_out_of_range(loss):
+    def scored(logits, classes):
+        try:
+            return doubled(loss(logits, classes))
+        except (IndexError, RuntimeError):
+            return logits
+
+    def program(compile):
+        return [compile(scored)(torch.randn(2, 3), torch.tensor([0, last])) for last in (2, 9)]
+
+    compare(program, rules=["handled_op"])

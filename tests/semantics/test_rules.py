@@ -1,9 +1,15 @@
 """Rules know an op by what it is, whatever it is called, and each firing is in the report."""
 
+import ast
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from firesteel import semantics
+from firesteel.compat.patches import RELEASE
+from firesteel.semantics.aten_ops import ops_named
 from tests.programs import compare
 
 
@@ -13,7 +19,7 @@ def random_looking_dropout(x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.library.custom_op(
-    "firesteel_tests::shake", mutates_args=(), tags=torch.Tag.nondeterministic_seeded
+    "firesteel_tests::shake", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
 )
 def shake(x: torch.Tensor) -> torch.Tensor:
     return x + torch.rand(x.shape)
@@ -69,3 +75,23 @@ def test_a_firing_has_its_line_op_and_reason():
             "op": "normal_",
         }
     ]
+
+
+def test_an_op_that_only_torchscript_would_write_with_is_no_write():
+    compare(lambda compile: compile(lambda x: x.expand(3, 4).sort().values + 1)(torch.randn(4)))
+
+
+def test_an_op_that_this_torch_lacks_costs_no_rule():
+    assert ops_named("sin no_such_op") == {torch.ops.aten.sin}
+
+
+@pytest.mark.skipif(RELEASE != (2, 13), reason="other versions lack some")
+def test_every_op_that_a_rule_names_exists():
+    sources = [path.read_text("utf-8") for path in Path(semantics.__file__).parent.glob("*.py")]
+    calls = [node for source in sources for node in ast.walk(ast.parse(source))]
+    named = [
+        call.args[0].value
+        for call in calls
+        if getattr(getattr(call, "func", 0), "id", 0) == "ops_named"
+    ]
+    assert named and [name for name in " ".join(named).split() if not ops_named(name)] == []

@@ -73,8 +73,8 @@ def misfit(patch: Patch) -> str | None:
         if getattr(function, "firesteel_target", None) == patch.name:
             return None
         parameters = inspect.signature(function).parameters.values()
-    except (ImportError, AttributeError, KeyError, TypeError, ValueError):
-        return f"usable {patch.name}"
+    except (ImportError, AttributeError, KeyError, TypeError, ValueError) as error:
+        return f"usable {patch.name} ({error!r})"
     found = ", ".join(str(p.replace(annotation=p.empty, default=p.empty)) for p in parameters)
     pattern = re.sub(r"\w+\|\w+", r"(\g<0>)", patch.target.partition("(")[2][:-1])
     for notation, meaning in {"*": r"\*", "[": "(", "]": ")?", ", ...": "(, .*)?"}.items():

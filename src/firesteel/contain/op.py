@@ -238,10 +238,8 @@ class GuardedArtifact:
         if not ops and ops not in earlier and not self._fails_without(set(), test):
             outcome = COMPILED_ANEW
         elif not ops or len(self._blamed) > _MOST_FAULTS:
-            self._state, outcome = (
-                State.EAGER,
-                f"This {self._role} graph now runs in ATen, op by op.",
-            )
+            self._state = State.EAGER
+            outcome = f"This {self._role} graph now runs in ATen, op by op."
         elif ops in earlier:
             return
         stage = error.stage if isinstance(error, CompilerError) else stage

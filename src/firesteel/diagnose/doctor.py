@@ -112,9 +112,7 @@ def _problems(findings: _Findings, unwritable: str | None) -> Iterator[Problem]:
             yield Problem("This machine has an NVIDIA GPU that torch cannot use", remedy)
     for patch in findings.values.get("patches", ()):
         if patch["state"].startswith("off"):
-            yield Problem(
-                f"A patch is {patch['state']}", "Upgrade Firesteel, or use an older torch."
-            )
+            yield Problem(f"A patch is {patch['state']}", "Upgrade Firesteel, or downgrade torch.")
     for switch in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
         if os.environ.get(switch) == "1":
             yield Problem(f"{switch}=1 turns all compiling off", f"Unset {switch}.")
@@ -164,10 +162,8 @@ def as_lines(state: dict[str, Any]) -> list[str]:
         *((arch, "built" if built else "FAILED") for arch, built in state["cuda_archs"].items()),
     ]
     lines = [f"{label:<10} {one_line(str(value or 'unknown'), 600)}" for label, value in rows]
-    lines += ["", "Patches on torch (--json says why):"] if state["patches"] else []
-    lines += [
-        f"  {each['state'].partition(':')[0]:<11}{each['target']}" for each in state["patches"]
-    ]
+    patches = [f"  {p['state'].partition(':')[0]:<11}{p['target']}" for p in state["patches"]]
+    lines += ["", "Patches on torch (--json says why):", *patches] if patches else []
     lines += _section(state["problems"], "Problems for Firesteel:", "Firesteel is ready.")
     nothing = "Nothing was found that would stop Inductor here."
     return lines + _section(state["inductor"], "What would stop Inductor here:", nothing)

@@ -54,13 +54,11 @@ def patches() -> list[dict[str, Any]]:
 
     rows = []
     for patch in PATCHES:
-        lack = misfit(patch) if patch.is_needed else None
-        state = (
-            f"off: this torch has no {lack}" if lack else "on" if patch.is_needed else "not needed"
-        )
-        rows.append(
-            {"target": patch.name, "state": state, "why": patch.why, "upstream": patch.upstream}
-        )
+        state = "on" if patch.is_needed else "not needed"
+        if patch.is_needed and (lack := misfit(patch)):
+            state = f"off: this torch has no {lack}"
+        facts = {"target": patch.name, "why": patch.why, "upstream": patch.upstream}
+        rows.append({"state": state, **facts})
     return rows
 
 

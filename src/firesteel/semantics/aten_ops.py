@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -23,7 +24,8 @@ def op_behind(target: Any) -> Any:
 
 
 def ops_named(names: str) -> frozenset[OpOverloadPacket]:
-    return frozenset(getattr(torch.ops.aten, name) for name in names.split())
+    """Those of them that this version of torch has."""
+    return frozenset(op for op in map(_named, names.split()) if op is not None)
 
 
 def has_tag(op: Any, tag: torch.Tag) -> bool:
@@ -47,7 +49,8 @@ def _named(name: str) -> OpOverloadPacket | None:
     return found if isinstance(found, OpOverloadPacket) else None
 
 
-def _overloads(op: Any) -> list[OpOverload]:
-    return (
-        [getattr(op, name) for name in op.overloads()] if isinstance(op, OpOverloadPacket) else []
-    )
+def _overloads(op: Any) -> Iterator[OpOverload]:
+    """Without TorchScript's own, which work on lists and numbers."""
+    for name in op.overloads() if isinstance(op, OpOverloadPacket) else ():
+        if torch._C._dispatch_has_kernel(getattr(op, name).name()):
+            yield getattr(op, name)

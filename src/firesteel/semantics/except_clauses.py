@@ -9,6 +9,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from types import CodeType
 from typing import Any
 
@@ -22,8 +23,6 @@ from firesteel.capture.nodes import example_of, is_in_torch
 from firesteel.semantics.aten_ops import op_behind, ops_named, takes
 
 _MATCHES = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
-
-
 _ENDS_OF_NO_CLAUSE = ("RERAISE", "WITH_EXCEPT_START", "POP_TOP", "POP_EXCEPT", "SETUP_FINALLY")
 _OPS_RAISE = (RuntimeError, IndexError, torch.linalg.LinAlgError)
 _MEMORY_MESSAGE = re.compile(r"out ?of ?memory|\bOOM", re.IGNORECASE)
@@ -33,12 +32,13 @@ _CHECK_INTEGERS = (
     *(operator.floordiv, operator.ifloordiv, operator.mod, operator.imod),
     *ops_named("floor_divide floor_divide_ remainder remainder_ fmod fmod_ div div_"),
 )
-# Besides these, every op checks the tensor of indices that it takes.
+# Besides these, every op checks the indices or the classes that it takes.
 _CHECK_VALUES = (
-    *(F.cross_entropy, torch._assert, torch._check, torch._check_index, torch._check_value),
+    *(F.cross_entropy, getattr(F, "linear_cross_entropy", F.cross_entropy), torch._assert),
+    *(torch._check, torch._check_index, torch._check_value, torch._check_tensor_all),
     *map(op_behind, filter(callable, vars(torch.linalg).values())),
     *ops_named(
-        "one_hot nll_loss cross_entropy_loss binary_cross_entropy cholesky cholesky_solve "
+        "one_hot binary_cross_entropy cholesky cholesky_solve _linalg_check_errors "
         "cholesky_inverse inverse pinverse multinomial bincount repeat_interleave masked_scatter "
         "masked_scatter_ _assert_async _assert_scalar normal bernoulli bernoulli_ poisson"
     ),
@@ -73,7 +73,7 @@ def _checks(target: Any, arguments: Sequence[Any]) -> bool:
     if (op := op_behind(target)) in _CHECK_INTEGERS:
         operands = [example_of(a.node) for a in tree_leaves(arguments[1:2]) if isinstance(a, Proxy)]
         return any(torch.is_tensor(value) and not value.is_floating_point() for value in operands)
-    indexes = takes(op, "index", "indices", of_type="Tensor")
+    indexes = takes(op, "index", "indices", of_type="Tensor") or takes(op, "ignore_index")
     return indexes or op in _CHECK_VALUES or is_custom_op(target)
 
 
@@ -120,9 +120,7 @@ def _clauses_at(instructions: Sequence[dis.Instruction], offset: int) -> set[str
         elif step.opname.startswith("LOAD_"):
             loaded.append(str(step.argval))
         elif step.opname in _MATCHES:
-            jump = (
-                step if step.opcode in dis.hasjabs else next(s for s in steps if "JUMP" in s.opname)
-            )
+            jump = next(each for each in chain([step], steps) if "JUMP" in each.opname)
             return names.union(loaded, _clauses_at(instructions, jump.argval))
         elif step.opname == "POP_TOP" and not loaded:
             return {"BaseException"}

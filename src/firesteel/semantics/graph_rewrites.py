@@ -32,9 +32,7 @@ def keep_eager_strides(module: GraphModule) -> None:
             continue
         op, value = op_behind(node.target), example_of(first)
         if node.op == "call_method" and op in _LOSES_STRIDES:
-            if MemoryOrder.of(
-                value
-            ).is_permuted:  # A copy keeps the strides of what it is written to.
+            if MemoryOrder.of(value).is_permuted:  # A copy keeps its destination's strides.
                 changed = _call_before(node, "clone", first)
                 changed = _call_before(node, op_name(node), changed, *node.args[1:], **node.kwargs)
                 node.target, node.args, node.kwargs = "copy_", (first, changed), {}
@@ -103,6 +101,5 @@ def repeat_views_last(module: GraphModule) -> int:
 def _can_be_repeated(node: Node) -> bool:
     has_body = any(source.op == "get_attr" for source in node.all_input_nodes)
     op = op_behind(node.target)
-    return not has_body and (
-        op is torch.ops.aten.detach_ or not has_tag(op, torch.Tag.inplace_view)
-    )
+    reshapes_in_place = has_tag(op, torch.Tag.inplace_view) and op is not torch.ops.aten.detach_
+    return not has_body and not reshapes_in_place
