@@ -144,3 +144,8 @@ def stages(report):
 
 def leaf(*shape):
     return torch.randn(shape, requires_grad=True)
+
+
+def until(release, *names):
+    """For `needs`, `rules` or `faults`, where a later torch has mended its fault."""
+    return list(names) if release >= patches.RELEASE else []

@@ -3,16 +3,20 @@
 import functools
 import random
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves
 
 from sweeps.judging import Reference
 from sweeps.routes import Function
+
+with warnings.catch_warnings():  # It imports whatever is installed, with all its deprecations.
+    warnings.simplefilter("ignore")
+    from torch.testing._internal import common_methods_invocations as database
 
 _SPECIAL = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1, -1, 0.5, 3, -3, 100, -100])
 # The special values for which eager mode's answer is an accident of how it is written.

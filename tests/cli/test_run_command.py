@@ -39,7 +39,8 @@ def test_arguments_and_status_pass_through_and_torch_stays_unimported(run_script
 def test_the_users_own_sitecustomize_still_runs(run_script, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("print('theirs')")
-    assert run_script("print('job')", PYTHONPATH=str(tmp_path / "site")).stdout.count("theirs") == 2
+    path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
+    assert run_script("print('job')", PYTHONPATH=path).stdout.count("theirs") == 2
 
 
 @posix_only

@@ -155,7 +155,7 @@ def test_the_last_retry_has_no_patches(monkeypatch):
         "firesteel.contain.op.read_graph",
         lambda *graph: seen.append(patching._active.get()) or compile_aten(*graph),
     )
-    monkeypatch.setattr("firesteel.semantics.dynamo_fixes.keep_maxlen", broken)
+    monkeypatch.setattr("firesteel.semantics.dynamo_fixes.respell_trivial_dropout", broken)
     report, [warning] = compare(program, faults=["capture"])
     assert "without our corrections" in warning and report["kernels"] == 1
     assert set(seen) == {None}

@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.compat.patches import RELEASE
 from firesteel.ir.origin import CompilerError
 from tests.programs import compare, leaf, stages
 
@@ -254,6 +255,7 @@ def test_backend_can_be_named_by_module_and_function():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.skipif(not (2, 13) <= RELEASE <= (2, 15), reason="its strides are right there")
 def test_inductors_wrong_strides_for_the_fused_encoder_layer():
     def program(compile):
         layer = nn.TransformerEncoderLayer(16, 4, 32, batch_first=True).eval()

@@ -8,9 +8,11 @@ import operator
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
+from firesteel.compat.patches import RELEASE
 from firesteel.ir.origin import CompilerError
 from tests.programs import compare, leaf, matches_eager, stages, start, switched_off
 
@@ -94,13 +96,13 @@ def test_callee_of_a_frame_that_cannot_be_captured_is_compiled(monkeypatch):
     def outer(x):
         return (lambda x: x.sin() * 2)(x) + 1
 
-    def explode_for_outer(manager, code, *args, **kwargs):
-        if code is outer.__code__:
-            raise KeyError("planted in the guards")
-        make_guards(manager, code, *args, **kwargs)
+    def run_unless_outer(translator):
+        if translator.f_code is outer.__code__:
+            raise KeyError("planted in the translator")
+        run(translator)
 
-    make_guards = torch._dynamo.guards.CheckFunctionManager.__init__
-    monkeypatch.setattr("torch._dynamo.guards.CheckFunctionManager.__init__", explode_for_outer)
+    run = InstructionTranslator.run
+    monkeypatch.setattr(InstructionTranslator, "run", run_unless_outer)
     report, [warning] = compare(lambda compile: compile(outer)(torch.randn(4)), faults=["capture"])
     assert "outer now runs as Python" in warning and report["kernels"] == 1
 
@@ -114,8 +116,7 @@ def test_a_compiled_method_whose_name_is_read():
         method = compile(Filters().double)
         return compile(lambda x: method(x) + len(method.__name__))(torch.randn(4))
 
-    report, _ = compare(program, faults=["capture"])
-    assert report["kernels"] >= 1
+    compare(program, faults=["capture"] * (RELEASE in [(2, 12), (2, 13)]))
 
 
 @matches_eager(faults=["capture"])

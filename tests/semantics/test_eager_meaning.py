@@ -14,7 +14,7 @@ import firesteel
 from firesteel.capture import aot
 from firesteel.ir.origin import CompilerError
 from tests import planting
-from tests.programs import TORCH_ALONE, compare, leaf, matches_eager
+from tests.programs import TORCH_ALONE, compare, leaf, matches_eager, until
 
 
 class Quantise(torch.autograd.Function):
@@ -49,7 +49,9 @@ class Exp(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0]
 
 
-@matches_eager(rules=["transformed_function", "forward_ad"], needs=["at_custom_gradients"])
+@matches_eager(
+    rules=["transformed_function", "forward_ad"], needs=until((2, 15), "at_custom_gradients")
+)
 def test_transforms_use_a_custom_functions_own_rules(compile):
     def rounded(x):
         return Quantise.apply(x * 2).sin().sum()
@@ -67,7 +69,7 @@ def test_transforms_apply_to_a_compiled_function(compile):
     return plain, functional, torch.autograd.functional.jacobian(wave, x, vectorize=True)
 
 
-@matches_eager(rules=["forward_ad", "transformed_function"], needs=[TORCH_ALONE])
+@matches_eager(rules=["forward_ad", "transformed_function"], needs=until((2, 15), TORCH_ALONE))
 def test_forward_mode_tangents_pass_through(compile):
     functions = compile(lambda x: x.sin() * 2), compile(lambda x: Quantise.apply(x) * 2)
     x = torch.randn(4)
@@ -245,7 +247,7 @@ def test_op_that_autograd_fails_on_is_cut_out(monkeypatch):
     assert report["graphs"] == 4
 
 
-@matches_eager(needs=["respell_trivial_dropout"])
+@matches_eager(needs=until((2, 13), "respell_trivial_dropout"))
 def test_dropout_of_nothing_gives_its_input(compile):
     def bump(x):
         return F.dropout(x, 0.0).add_(1), F.dropout(x, training=False).mul_(2)
@@ -278,7 +280,7 @@ def test_a_fractional_factor_that_gives_a_whole_ratio_resizes_as_in_eager(mode, 
     compare(program, rules=["fractional_resize"], needs=["fractional_resize"], dynamic=dynamic)
 
 
-@matches_eager(rules=["margin_loss"], needs=["margin_loss"])
+@matches_eager(rules=["margin_loss"], needs=until((2, 13), "margin_loss"))
 def test_margin_losses_take_infinite_scores(compile):
     def losses(scores, labels):
         scores = scores * 2

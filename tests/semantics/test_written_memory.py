@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.programs import TORCH_ALONE, compare, leaf, matches_eager
+from tests.programs import TORCH_ALONE, compare, leaf, matches_eager, until
 
 
 @matches_eager(rules=["overlapping_inputs"], needs=[TORCH_ALONE])
@@ -57,7 +57,7 @@ def test_view_of_a_written_slice_is_the_memory_that_was_meant(part, trains):
     compare(program, rules=["returned_view"])
 
 
-@matches_eager(rules=["returned_view"], needs=["contain.graph.repeat_views_last"])
+@matches_eager(rules=["returned_view"], needs=until((2, 13), "contain.graph.repeat_views_last"))
 def test_one_graph_returns_a_prefix_of_each_layers_part_of_a_pool(compile):
     def append(cache, token, length):
         cache[length] = token
@@ -92,7 +92,7 @@ def test_write_in_place_keeps_a_transposed_layout(write):
     compare(program, needs=["contain.graph.keep_eager_strides"])
 
 
-@matches_eager(rules=["two_histories"], needs=["two_histories"])
+@matches_eager(rules=until((2, 13), "two_histories"), needs=until((2, 13), "two_histories"))
 def test_a_weight_whose_data_is_replaced_keeps_its_gradient(compile):
     def rescale(weight):
         weight.data = weight.data * 2

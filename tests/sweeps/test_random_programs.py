@@ -7,14 +7,14 @@ from sweeps.programs.running import case_of, run
 # Eager mode refuses four of the first seeds, and two are only views and library calls.
 SEEDS = sorted(set(range(1, 48)) - {3, 17, 26, 32, 40, 44})
 SEEDS += [572, 995, 1175, 1586, 4208, 4793]  # These have found faults.
-CONTAINED = (7, 995)  # torch's tracing fails on these
+CONTAINED = {"cpu": (7, 995), "cuda": (995,)}  # torch's tracing fails on these
 MARKS = {995: pytest.mark.no_kernels("`firesteel.compile` leaves all of it to eager mode")}
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=MARKS.get(n, ())) for n in SEEDS])
 def test_a_random_program_gives_eagers_results(seed, device):
     outcome = run(seed, device)
-    expected = ledger.CONTAINED if seed in CONTAINED else ledger.PASSED
+    expected = ledger.CONTAINED if seed in CONTAINED[device] else ledger.PASSED
     assert (outcome.status, outcome.kernels > 0) == (expected, True), (
         f"{outcome}\n{case_of(seed)[0]}"
     )

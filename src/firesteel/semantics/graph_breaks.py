@@ -18,13 +18,16 @@ from firesteel.reporting.journal import Journal
 from firesteel.semantics.except_clauses import may_be_caught
 from firesteel.semantics.rules import EagerRule
 
+# What an op's error on fake tensors becomes, before torch 2.14 and from then on.
+_OP_ERRORS = exc.TorchRuntimeError, getattr(exc, "FakeTensorObservedException", ())
+
 
 def at_failing_calls(original: Original, *args: Any, **kwargs: Any) -> Any:
     try:
         return original(*args, **kwargs)
     except Exception as error:
         steers_dynamo = type(error).__module__.startswith("torch._dynamo")
-        if steers_dynamo and not isinstance(error, exc.TorchRuntimeError):
+        if steers_dynamo and not isinstance(error, _OP_ERRORS):
             raise
         reason = f"{type(error).__name__}: {error}"
     exc.unimplemented(gb_type="Tracing a call failed", context="", explanation=reason, hints=[])

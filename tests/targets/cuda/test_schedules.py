@@ -53,6 +53,7 @@ def test_reductions_repeat_bit_for_bit(randn):
         torch.testing.assert_close(compiled(x), first, rtol=0, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode is a prototype")
 def test_cpu_scalars_mix_in_without_waiting_for_the_gpu(randn):
     def step(x, alpha, beta):
         return x * (alpha / beta) ** 0.5 + F.softplus(x) * beta
