@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch._dynamo  # noqa: F401  (every compiler needs it, so its import counts for none)
 
 from benchmarks.check import Sample
 from benchmarks.workloads import WORKLOADS
