@@ -109,6 +109,7 @@ def histories(seed):
         for name, transform in passes({device.name: device}).items():
             programs[name] = transform([*programs.values()][-1])
         found.append((given, expected, programs))
+    assert found, f"seed {seed} was not captured"
     return found
 
 

@@ -29,7 +29,7 @@ def kernels_of_process(pid: int) -> list[KernelAddress]:
 def read_core(path: Path) -> tuple[int | None, list[KernelAddress]]:
     """The thread that took the signal, and the kernels. Raises `ValueError` with the reason."""
     try:
-        with ELFFile.load_from_path(str(path)) as core:
+        with path.open("rb") as file, ELFFile(file) as core:
             if (core["e_type"], core.elfclass) != ("ET_CORE", 64):
                 raise ELFError("its header says otherwise")
             segments: Any = core.iter_segments("PT_NOTE")

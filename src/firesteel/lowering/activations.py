@@ -5,16 +5,8 @@ from typing import Any
 
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr, apply, const, where
-from firesteel.lowering.pointwise import (
-    Formula,
-    clamp,
-    elementwise,
-    exp,
-    log1p,
-    maximum,
-    sigmoid,
-    tanh,
-)
+from firesteel.lowering import pointwise
+from firesteel.lowering.pointwise import Formula, clamp, exp, log1p, sigmoid, tanh
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site
 
@@ -81,7 +73,7 @@ SMOOTH: dict[str, Formula] = {
     "mish": lambda x: x * tanh(log1p(exp(x))),
     "mish_backward": _mish_backward,
     "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
-    "relu": lambda x: maximum(x, 0),
+    "relu": lambda x: pointwise.maximum(x, 0),
     "sigmoid": sigmoid,
     "sigmoid_backward": lambda grad, y: grad * (1 - y) * y,
     "silu": lambda x: x / (1 + exp(-x)),
@@ -102,8 +94,8 @@ STEPPED: dict[str, Formula] = {
     "threshold_backward": lambda grad, x, limit: where(x <= limit, 0, grad),
 }
 
-rules.update({op: elementwise(formula) for op, formula in SMOOTH.items()})
-rules.update({op: elementwise(formula, stepped=True) for op, formula in STEPPED.items()})
+rules.update({op: pointwise.elementwise(formula) for op, formula in SMOOTH.items()})
+rules.update({op: pointwise.elementwise(formula, stepped=True) for op, formula in STEPPED.items()})
 
 
 @rules.lowers("glu")

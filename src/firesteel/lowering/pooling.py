@@ -7,14 +7,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from firesteel.ir.algebra import (
-    dense_strides,
-    exact_quotient,
-    floor_divide,
-    maximum,
-    minimum,
-    within,
-)
+from firesteel.ir import algebra
+from firesteel.ir.algebra import floor_divide, maximum, minimum, within
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, dot, product
 from firesteel.ir.memory import View
@@ -91,7 +85,7 @@ def _covering(site: Site, grad: View, slides: list[Slide]) -> Iterator[tuple[lis
 
 
 def _flat(pixel: Sequence[Index], x: View) -> Index:
-    return dot(pixel, dense_strides(x.sizes[-len(pixel) :]))
+    return dot(pixel, algebra.dense_strides(x.sizes[-len(pixel) :]))
 
 
 @rules.lowers("max_pool2d_with_indices", "max_pool3d_with_indices")
@@ -161,7 +155,7 @@ def _avg_pool_backward(site: Site, grad: View, x: View, *settings: Any) -> Expr:
 
 
 def _even_slides(site: Site, large: Sequence[Index], small: Sequence[Index]) -> list[Slide]:
-    lengths = [exact_quotient(a, b) for a, b in zip(large[-2:], small[-2:], strict=True)]
+    lengths = [algebra.exact_quotient(a, b) for a, b in zip(large[-2:], small[-2:], strict=True)]
     return _slides(site, lengths, lengths, 0)
 
 

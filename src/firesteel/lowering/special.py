@@ -3,18 +3,9 @@
 import math
 
 from firesteel.ir.scalar import Expr, apply, where
+from firesteel.lowering import pointwise
 from firesteel.lowering.builder import Unsupported
-from firesteel.lowering.pointwise import (
-    Formula,
-    copysign,
-    elementwise,
-    is_infinite,
-    log,
-    log1p,
-    maximum,
-    minimum,
-    sqrt,
-)
+from firesteel.lowering.pointwise import Formula, is_infinite, log, log1p, sqrt
 from firesteel.lowering.rules import Rules
 
 rules = Rules()
@@ -31,7 +22,7 @@ def _arc(x: Expr, excess: Expr) -> Expr:
 
 def _asinh(x: Expr) -> Expr:
     size = abs(x)
-    return copysign(_arc(size, size + x * x / (1 + sqrt(1 + x * x))), x)
+    return pointwise.copysign(_arc(size, size + x * x / (1 + sqrt(1 + x * x))), x)
 
 
 def _acosh(x: Expr) -> Expr:
@@ -39,14 +30,14 @@ def _acosh(x: Expr) -> Expr:
 
 
 def _hypot(a: Expr, b: Expr) -> Expr:
-    large, small = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
+    large, small = pointwise.maximum(abs(a), abs(b)), pointwise.minimum(abs(a), abs(b))
     ratio = where(large.eq(0), large, small / large)
     return where(is_infinite(a) | is_infinite(b), math.inf, large * sqrt(1 + ratio * ratio))
 
 
 def _log_add_exp2(a: Expr, b: Expr) -> Expr:
     added = log1p(apply("exp2", -abs(a - b))) * (1 / math.log(2))
-    return where(is_infinite(a) & a.eq(b), a, maximum(a, b) + added)
+    return where(is_infinite(a) & a.eq(b), a, pointwise.maximum(a, b) + added)
 
 
 def _round_to(x: Expr, decimals: Expr) -> Expr:
@@ -61,12 +52,12 @@ def _round_to(x: Expr, decimals: Expr) -> Expr:
 SMOOTH: dict[str, Formula] = {
     "acosh": _acosh,
     "asinh": _asinh,
-    "atanh": lambda x: copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x),
+    "atanh": lambda x: pointwise.copysign(0.5 * log1p(2 * abs(x) / (1 - abs(x))), x),
     "hypot": _hypot,
     "logaddexp2": _log_add_exp2,
     "sinc": lambda x: where(x.eq(0), 1, apply("sin", x * math.pi) / (x * math.pi)),
     "special_entr": lambda x: where(x < 0, -math.inf, where(x.eq(0), 0, -x * log(x))),
 }
 
-rules.update({op: elementwise(formula) for op, formula in SMOOTH.items()})
-rules["round.decimals"] = elementwise(_round_to, stepped=True)
+rules.update({op: pointwise.elementwise(formula) for op, formula in SMOOTH.items()})
+rules["round.decimals"] = pointwise.elementwise(_round_to, stepped=True)

@@ -2,24 +2,13 @@
 
 from collections.abc import Sequence
 
+from firesteel.ir import scalar
 from firesteel.ir.algebra import Substitution, ceil_divide, floor_divide, modulo
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, axes_of
 from firesteel.ir.memory import Handle
 from firesteel.ir.program import Kernel, Store
-from firesteel.ir.scalar import (
-    REDUCTIONS,
-    TRUE,
-    Expr,
-    apply,
-    argument,
-    holds,
-    identity,
-    rewrite,
-    under,
-    walk,
-    where,
-)
+from firesteel.ir.scalar import TRUE, Expr, apply, identity, walk, where
 from firesteel.ir.sweeps import Sweep, plan_sweeps
 from firesteel.targets.cuda.body import Body, Write
 from firesteel.targets.cuda.geometry import WARP, Geometry
@@ -47,14 +36,14 @@ class Loops:
         # Each reduction becomes a name, so that the expressions around it can be copied freely.
         self.names: dict[Expr, Expr] = {}
         naming = Substitution({})
-        rewrite([store.value for store in kernel.stores], naming, self._name)
+        scalar.rewrite([store.value for store in kernel.stores], naming, self._name)
         self.named: dict = naming.values
 
     def _name(self, node: Expr) -> Expr:
         if node.op != "reduce":
             return node
         name = f"reduction{len(self.names)}"
-        return self.names.setdefault(node, argument(Handle(name, ""), node.dtype))
+        return self.names.setdefault(node, scalar.argument(Handle(name, ""), node.dtype))
 
     def write(self, index_type: str) -> None:
         geometry, body, sweep_plan = self.geometry, self.body, plan_sweeps(self.kernel)
@@ -79,7 +68,7 @@ class Loops:
         body.write(writes)
 
     def _result(self, name: Expr, row: int) -> Expr:
-        return argument(Handle(name.attr.name, str(row)), name.dtype)
+        return scalar.argument(Handle(name.attr.name, str(row)), name.dtype)
 
     def _copy(
         self, row: int, place: Point, terms: Sequence[Expr], stores: Sequence[Store]
@@ -93,12 +82,12 @@ class Loops:
             if node.op not in ("load", "check"):
                 return self._result(node, row) if node in names else node
             mask = outer.exists if node.axes.isdisjoint(along_row) else exists
-            return node if mask is TRUE else under(mask)(node)
+            return node if mask is TRUE else scalar.under(mask)(node)
 
         move = Substitution({**outer.coordinates, **place.coordinates})
         roots = [self.named[node] for node in (*terms, *(store.value for store in stores))]
-        copies = rewrite(roots, move, visit)
-        when = exists & holds(-self.member) if place is _WHOLE_ROW else exists
+        copies = scalar.rewrite(roots, move, visit)
+        when = exists & scalar.holds(-self.member) if place is _WHOLE_ROW else exists
         values = zip(stores, copies[len(terms) :], strict=True)
         return copies[: len(terms)], [Write(s.buffer, move(s.index), v, when) for s, v in values]
 
@@ -144,7 +133,7 @@ class Loops:
                     where(place.exists, found[position], nothing)
                     for place, (found, _) in zip(places, copies, strict=True)
                 ]
-                partials[node, row] = _pairwise(REDUCTIONS[node.attr], terms)
+                partials[node, row] = _pairwise(scalar.REDUCTIONS[node.attr], terms)
         return partials, writes
 
     def _total_type(self, node: Expr) -> DType:
@@ -190,7 +179,7 @@ class Loops:
 
 
 def _joined(reduction: Expr, held: str, new: str) -> str:
-    return operate(REDUCTIONS[reduction.attr], reduction.dtype, held, new)
+    return operate(scalar.REDUCTIONS[reduction.attr], reduction.dtype, held, new)
 
 
 def _pairwise(op: str, terms: list[Expr]) -> Expr:

@@ -4,18 +4,10 @@ import math
 from fractions import Fraction
 
 from firesteel.targets.cpu.builder import Value
+from firesteel.targets.cpu.math import floats
 from firesteel.targets.cpu.math.coefficients import ASIN, ATAN
 from firesteel.targets.cpu.math.constants import PI, pieces
-from firesteel.targets.cpu.math.floats import (
-    copy_sign,
-    format_of,
-    has_sign_bit,
-    like,
-    magnitude,
-    mul_add,
-    odd_polynomial,
-    select,
-)
+from firesteel.targets.cpu.math.floats import copy_sign, like, mul_add, select
 
 
 def asin(x: Value) -> Value:
@@ -31,34 +23,34 @@ def acos(x: Value) -> Value:
 
 def _arc(x: Value) -> tuple[Value, Value]:
     """asin |x| up to 1/2. Beyond, where that is steep, acos |x| = 2 asin sqrt((1 - |x|) / 2)."""
-    size = magnitude(x)
+    size = floats.magnitude(x)
     is_steep = size > 0.5
     square = select(is_steep, mul_add(size, -0.5, 0.5), size * size)
     leading = select(is_steep, x.function.intrinsic("sqrt", square) * 2, size)
-    return is_steep, odd_polynomial(leading, square, ASIN)
+    return is_steep, floats.odd_polynomial(leading, square, ASIN)
 
 
 def atan(x: Value) -> Value:
-    return copy_sign(_first_quadrant(magnitude(x), like(x, 1)), x)
+    return copy_sign(_first_quadrant(floats.magnitude(x), like(x, 1)), x)
 
 
 def atan2(y: Value, x: Value) -> Value:
     y, x = y.function.unify(y, x)
-    rise, run = magnitude(y), magnitude(x)
+    rise, run = floats.magnitude(y), floats.magnitude(x)
     # 0/0 and inf/inf have angles too.
     on_diagonal = select(rise.eq(0), like(x, 0), math.pi / 4)
     angle = select(rise.eq(run), on_diagonal, _first_quadrant(rise, run))
-    return copy_sign(select(has_sign_bit(x), _subtract_from(PI, angle), angle), y)
+    return copy_sign(select(floats.has_sign_bit(x), _subtract_from(PI, angle), angle), y)
 
 
 def _first_quadrant(rise: Value, run: Value) -> Value:
     is_steep = rise > run
     slope = select(is_steep, run, rise) / select(is_steep, rise, run)
-    angle = odd_polynomial(slope, slope * slope, ATAN)
+    angle = floats.odd_polynomial(slope, slope * slope, ATAN)
     return select(is_steep, _subtract_from(PI / 2, angle), angle)
 
 
 def _subtract_from(constant: Fraction, angle: Value) -> Value:
-    precision = format_of(angle).precision
+    precision = floats.format_of(angle).precision
     high, low = pieces(constant, precision, precision)
     return high - (angle - low)

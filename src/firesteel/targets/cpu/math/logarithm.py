@@ -4,31 +4,22 @@ import math
 from fractions import Fraction
 
 from firesteel.targets.cpu.builder import Value
+from firesteel.targets.cpu.math import floats
 from firesteel.targets.cpu.math.coefficients import ATANH, LOG, PRECISE_ATANH
 from firesteel.targets.cpu.math.constants import LN2, LN10, pieces
 from firesteel.targets.cpu.math.exponential import ln2_pieces
-from firesteel.targets.cpu.math.floats import (
-    exact_product,
-    exact_sum,
-    format_of,
-    from_bits,
-    horner,
-    like,
-    mul_add,
-    select,
-    to_bits,
-)
+from firesteel.targets.cpu.math.floats import horner, like, mul_add, select
 
 
 def _split_normal(x: Value) -> tuple[Value, Value]:
-    form, bits = format_of(x), to_bits(x)
+    form, bits = floats.format_of(x), floats.to_bits(x)
     exponent = (bits - form.bits_of(math.sqrt(0.5))) >> form.mantissa
-    f = from_bits(bits - (exponent << form.mantissa)) - 1
+    f = floats.from_bits(bits - (exponent << form.mantissa)) - 1
     return exponent.cast("trunc", "i32").cast("sitofp", x.element), f
 
 
 def _split(x: Value) -> tuple[Value, Value]:
-    form = format_of(x)
+    form = floats.format_of(x)
     is_subnormal = x < 2.0 ** (1 - form.bias)
     e, f = _split_normal(select(is_subnormal, x * 2.0**form.mantissa, x))
     return select(is_subnormal, e - form.mantissa, e), f
@@ -67,7 +58,7 @@ def log1p(x: Value) -> Value:
 
 
 def _log_to_base(x: Value, log_of_base: Fraction) -> Value:
-    precision = format_of(x).precision
+    precision = floats.format_of(x).precision
     factor, factor_low = pieces(1 / log_of_base, precision, precision)
     step, step_low = pieces(LN2 / log_of_base, precision - 11, precision)
     e, f = _split(x)
@@ -86,23 +77,23 @@ def log10(x: Value) -> Value:
 def precise_log(x: Value) -> tuple[Value, Value]:
     """The logarithm of a double as the sum of two, good to about 64 bits."""
     e, f = _split(x)
-    divisor, divisor_low = exact_sum(like(f, 2), f)
+    divisor, divisor_low = floats.exact_sum(like(f, 2), f)
     s = f / divisor
-    back, back_low = exact_product(s, divisor)
+    back, back_low = floats.exact_product(s, divisor)
     s_low = ((f - back) - back_low - s * divisor_low) / divisor
 
     # 2 atanh(s) = 2s + s^3 (2/3 + z P(z)), with z = s^2
-    z, z_low = exact_product(s, s)
-    cube, cube_low = exact_product(z, s)
+    z, z_low = floats.exact_product(s, s)
+    cube, cube_low = floats.exact_product(z, s)
     two_thirds, two_thirds_low = pieces(Fraction(2, 3), 53, 53)
     rest = mul_add(z, horner(z, PRECISE_ATANH["double"]), two_thirds_low)
-    factor, factor_low = exact_sum(like(f, two_thirds), rest)
-    term, low = exact_product(cube, factor)
+    factor, factor_low = floats.exact_sum(like(f, two_thirds), rest)
+    term, low = floats.exact_product(cube, factor)
     low = mul_add(cube, factor_low, mul_add(mul_add(z_low, s, cube_low), factor, low))
     low = mul_add(s_low, horner(z, (2, 2, 2)), low)  # the derivative is 2 / (1 - z)
 
     ln2_high, ln2_low = ln2_pieces(x)
-    high, first_error = exact_sum(s * 2, term)
-    high, second_error = exact_sum(e * ln2_high, high)
-    high, low = exact_sum(high, mul_add(e, ln2_low, low + first_error + second_error))
+    high, first_error = floats.exact_sum(s * 2, term)
+    high, second_error = floats.exact_sum(e * ln2_high, high)
+    high, low = floats.exact_sum(high, mul_add(e, ln2_low, low + first_error + second_error))
     return _with_special_cases(x, high), low

@@ -3,33 +3,24 @@
 import math
 
 from firesteel.targets.cpu.builder import Value
-from firesteel.targets.cpu.math.floats import (
-    copy_sign,
-    format_of,
-    has_fma,
-    like,
-    magnitude,
-    mul_add,
-    redo_lanes,
-    select,
-    to_bits,
-)
+from firesteel.targets.cpu.math import floats
+from firesteel.targets.cpu.math.floats import like, mul_add, redo_lanes, select
 
 
 def fmod(x: Value, y: Value) -> Value:
     x, y = x.function.unify(x, y)
-    a, b = magnitude(x), magnitude(y)
+    a, b = floats.magnitude(x), floats.magnitude(y)
     needs_division = (a >= b) & (a < math.inf) & (b > 0)
-    if has_fma(x):
+    if floats.has_fma(x):
         # The nearest whole quotient is right or one too large, and one rounding loses nothing.
-        all_whole, quotient = 2.0 ** format_of(x).mantissa, a / b
+        all_whole, quotient = 2.0 ** floats.format_of(x).mantissa, a / b
         rest = mul_add((quotient + all_whole) - all_whole, -b, a)
         rest = select(rest < 0, rest + b, rest)
         needs_division &= quotient >= all_whole
     else:
         rest = like(x, math.nan)
     (rest,) = redo_lanes(needs_division, _long_division, [a, b], [select(a < b, a, rest)])
-    return copy_sign(rest, x)
+    return floats.copy_sign(rest, x)
 
 
 def _long_division(a: Value, b: Value) -> list[Value]:
@@ -45,6 +36,6 @@ def _long_division(a: Value, b: Value) -> list[Value]:
 
 def _as_integers(x: Value) -> tuple[Value, Value]:
     """The exponent and the digits of a positive number, which may be subnormal."""
-    mantissa, bits = format_of(x).mantissa, to_bits(x)
+    mantissa, bits = floats.format_of(x).mantissa, floats.to_bits(x)
     exponent = x.function.intrinsic("smax", bits >> mantissa, 1) - 1
     return exponent, bits - (exponent << mantissa)
