@@ -33,7 +33,7 @@ def test_a_tools_own_switch_under_firesteel_run(program, tmp_path, pytestconfig)
     assert report["kernels"] and not report["fallbacks"]
 
 
-@pytest.mark.filterwarnings("ignore:Firesteel")
+@pytest.mark.filterwarnings("ignore:Firesteel", "ignore:::lightning")
 @pytest.mark.parametrize("compile", [by_name, firesteel.compile])
 def test_lightning_fits_and_logs(compile):
     import lightning
