@@ -49,6 +49,7 @@ def own_graphs(request):
     """Tests share built kernels, but none takes a whole graph that another has cached."""
     import torch
 
+    torch.compiler.reset()
     with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
         yield
 

@@ -37,12 +37,17 @@ def test_threads_compile_and_call_one_model_at_once(training):
         list(threads.map(serve, batches))
 
 
-@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+needs_fork = pytest.mark.skipif(
+    "fork" not in torch.multiprocessing.get_all_start_methods() or torch.cuda.is_available(),
+    reason="needs fork, and no GPU: Dynamo reads its random state, which a forked process cannot",
+)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param("fork", marks=needs_fork), pytest.param("spawn", marks=pytest.mark.slow)],
+)
 def test_loader_workers_run_old_code_and_compile_new(method):
-    if method not in torch.multiprocessing.get_all_start_methods():
-        pytest.skip(f"this platform cannot {method}")
-    if method == "fork" and torch.cuda.is_available():
-        pytest.skip("Dynamo reads the GPU's random state, which a forked process cannot")
     images = [torch.randn(rows, 300) for rows in (400, 400, 500, 401)]
     eager = Augmented(images, torch.nn.Softmax(1))
     compiled = Augmented(images, firesteel.compile(eager.transform, strict=True))

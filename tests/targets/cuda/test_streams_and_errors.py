@@ -97,6 +97,7 @@ torch.cuda.synchronize()
     assert "out of" in ended.stderr
 
 
+@pytest.mark.no_kernels("there is no compiler for them")
 def test_without_nvrtc_there_is_one_warning_and_eagers_result(randn, monkeypatch):
     from firesteel.targets.cuda import nvrtc, target
 
