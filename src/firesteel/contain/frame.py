@@ -73,9 +73,7 @@ class FrameHook:
             patching.warn_of_missing(_INNER)  # Without it, no backend would look like ours.
 
     def __get__(self, callback: Any, owner: type | None = None) -> Original:
-        convert, backend = self._original.__get__(callback, owner), callback
-        while inner := getattr(backend, "__dict__", {}).get(_INNER):
-            backend = inner
+        convert, backend = self._original.__get__(callback, owner), backend_of(callback)
         if (reporter := self._reporter_of(backend)) is None:
             return convert
 
@@ -92,6 +90,11 @@ class FrameHook:
             return _in_first_fit_order(recovery.convert(), history, backend)
 
         return convert_contained
+
+
+def backend_of(callback: Any) -> Any:
+    inner = getattr(callback, "__dict__", {}).get(_INNER)
+    return backend_of(inner) if inner else callback
 
 
 def skip_unless_sequential(check: Original, code: Any, *args: Any, **more: Any) -> bool:
