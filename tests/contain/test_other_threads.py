@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch.fx import _symbolic_trace
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import firesteel
 from firesteel.compat.patches import RELEASE
@@ -21,7 +22,7 @@ def call_while_tracing(compile, x):
 
     @torch.compiler.allow_in_graph
     def interrupted(y):
-        if _symbolic_trace._is_fx_tracing_flag:
+        if get_proxy_mode() is not None:
             with ThreadPoolExecutor(1) as pool:
                 answers.append(pool.submit(served, x))
         return y.cos()
