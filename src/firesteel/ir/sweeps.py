@@ -1,10 +1,24 @@
 """The order of work inside a kernel, which both targets follow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from firesteel.ir.index import nested_atoms
+from firesteel.ir.algebra import Substitution, dense_strides
+from firesteel.ir.index import Atom, Index, coefficient, dot, nested_atoms, points_in
+from firesteel.ir.memory import Handle
 from firesteel.ir.program import Kernel, Store
-from firesteel.ir.scalar import Expr
+from firesteel.ir.scalar import (
+    Expr,
+    argument,
+    const,
+    holds,
+    identity,
+    reduce,
+    rewrite,
+    under,
+    value_of,
+    where,
+)
 
 
 @dataclass(frozen=True)
@@ -59,3 +73,56 @@ def plan_sweeps(kernel: Kernel) -> SweepPlan:
 def _steps(kernel: Kernel, node: Expr) -> bool:
     """Whether an inner axis moves a node's index directly, and not through a computed value."""
     return any(atom.kind == "axis" and atom in kernel.inner for atom in nested_atoms(node.index))
+
+
+def first_in_row(term: Expr, inner: Sequence[Atom]) -> Expr:
+    """`term` at the first inner point. As a reduction it fuses with whatever computes the term,
+    which a load from another place would not. `without_firsts` then spares it its sweep."""
+    place = dot([each.index for each in inner], dense_strides([each.extent for each in inner]))
+    return reduce("max", where(value_of(place).eq(0), term, identity("max", term.dtype)))
+
+
+def without_firsts(kernel: Kernel) -> Kernel:
+    """The kernel with each `first_in_row` evaluated at that one point, ahead of the sweeps."""
+
+    def visit(node: Expr) -> Expr:
+        if node.op != "reduce" or node.attr != "max" or node.args[0].op != "where":
+            return node
+        mask, term, nothing = node.args[0].args
+        if nothing is not identity("max", node.dtype) or not _is_first(mask, kernel.inner):
+            return node
+        has_points = holds(points_in(kernel.inner) - 1)
+        return where(has_points, _at_start(term, kernel.inner, has_points), nothing)
+
+    return kernel.rewritten(Substitution({}), visit)
+
+
+def _is_first(mask: Expr, inner: Sequence[Atom]) -> bool:
+    """Whether it says that the place in the row is 0, with the axes in any order."""
+    if mask.op != "eq" or mask.args[0].op != "index":
+        return False
+    place, zero = mask.args
+    assert place.index is not None
+    rest, left = place.index, list(inner)
+    step: Index = 1
+    while fastest := next((each for each in left if coefficient(rest, each) == step), None):
+        rest, step = rest - fastest.index * step, step * fastest.extent
+        left.remove(fastest)
+    return rest == 0 and not left and zero is const(0, zero.dtype)
+
+
+def _at_start(term: Expr, inner: Sequence[Atom], has_points: Expr) -> Expr:
+    """The reductions inside `term` still cover the row, so they are hidden while it moves."""
+    names: dict[Expr, Expr] = {}
+
+    def hide(node: Expr) -> Expr:
+        if node.op != "reduce":
+            return node
+        return names.setdefault(node, argument(Handle(f"hidden{len(names)}", ""), node.dtype))
+
+    hiding = Substitution({})
+    hidden = rewrite([term], hiding, hide)
+    found: dict = hiding.values
+    reductions = {name: node for node, name in found.items() if node.op == "reduce"}
+    start, masked = Substitution(dict.fromkeys(inner, 0)), under(has_points)
+    return rewrite(hidden, start, lambda node: reductions.get(node, masked(node)))[0]

@@ -1,5 +1,6 @@
 """Layer, RMS, group and batch norm, with their gradients."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ from firesteel.ir.algebra import floor_divide
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import Expr, const, value_of
+from firesteel.ir.scalar import Expr, cast, const, value_of, where
+from firesteel.lowering.moments import Moments, doubled_on_cpu
 from firesteel.lowering.pointwise import rsqrt
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Result, Site, Space
@@ -43,11 +45,11 @@ class Norm:
         return value if bias is None else value + self.weight(bias)
 
     def inverse_deviation(self, variance: Expr, eps: Any) -> Expr:
-        return self.space.keep(rsqrt(variance + self.read(eps)))
+        inverse = rsqrt(variance + self.space.read(eps, variance.dtype))
+        return self.space.keep(cast(inverse, self.dtype))
 
-    def statistics(self, eps: Any) -> tuple[Expr, Expr]:
-        variance = self.space.variance(self.x, self.reduced)
-        return self.space.mean(self.x, self.reduced), self.inverse_deviation(variance, eps)
+    def moments(self, dtype: DType | None = None) -> Moments:
+        return Moments(self.space, self.x, self.reduced, dtype or self.dtype)
 
     def share(self, total: Expr) -> Expr:
         return self.space.keep(total / value_of(self.space.count(self.reduced), self.dtype))
@@ -61,7 +63,8 @@ def _over_last(site: Site, x: View, shape: Sequence[Index]) -> Norm:
 @rules.lowers("native_layer_norm")
 def _layer_norm(site: Site, x: View, shape: Any, weight: Any, bias: Any, eps: Any) -> Results:
     norm = _over_last(site, x, shape)
-    mean, scale = norm.statistics(eps)
+    moments = norm.moments()
+    mean, scale = moments.mean, norm.inverse_deviation(moments.variance(), eps)
     output = norm.space.result(norm.affine((norm.x - mean) * scale, weight, bias))
     return [output, norm.per_group.result(mean), norm.per_group.result(scale)]
 
@@ -118,7 +121,10 @@ def _over_groups(site: Site, x: View, groups: Index) -> Norm:
 def _group_norm(site: Site, x: View, weight: Any, bias: Any, *sizes_and_eps: Any) -> Results:
     *_, groups, eps = sizes_and_eps
     norm = _over_groups(site, x, groups)
-    mean, scale = norm.statistics(eps)
+    moments = norm.moments()
+    # As in eager, an `eps` too small for float32 still counts on the CPU.
+    variance = cast(moments.variance(), doubled_on_cpu(norm.space, norm.dtype))
+    mean, scale = moments.mean, norm.inverse_deviation(variance, eps)
     weight, bias = _in_groups(weight, 0, groups), _in_groups(bias, 0, groups)
     output = norm.space.result(norm.affine((norm.x - mean) * scale, weight, bias), reshaped=True)
     return [output, norm.per_group.result(mean), norm.per_group.result(scale)]
@@ -164,9 +170,14 @@ def _batch_norm(
     norm = _over_batch(site, x)
     running = [norm.weight(each) for each in (running_mean, running_variance) if each is not None]
     if training:
-        mean, scale = norm.statistics(eps)
-        rate, seen = norm.read(momentum), [mean, norm.space.variance(norm.x, norm.reduced, 1)]
-        running = [rate * new + (1 - rate) * old for old, new in zip(running, seen, strict=False)]
+        wide = doubled_on_cpu(norm.space, x.dtype)
+        moments = norm.moments(wide)
+        inverse = cast(rsqrt(moments.variance() + norm.space.read(eps, wide)), norm.dtype)
+        # Eager gives a scale of 0 where there is neither a variance nor an `eps`.
+        mean, scale = moments.mean, norm.space.keep(where(inverse.eq(math.inf), 0, inverse))
+        rate, seen = norm.space.read(momentum, wide), [cast(mean, wide), moments.variance(1)]
+        pairs = zip(running, seen, strict=False)
+        running = [rate * new + (1 - rate) * cast(old, wide) for old, new in pairs]
     else:
         mean, scale = running[0], norm.inverse_deviation(running[1], eps)
     gain = norm.space.keep(scale * norm.weight(weight))

@@ -10,6 +10,7 @@ from firesteel.ir.index import dot
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr, cast, const, value_of, where
 from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.moments import Moments, doubled_on_cpu
 from firesteel.lowering.pointwise import exp, is_infinite, is_nan, log, power, sqrt, truth
 from firesteel.lowering.rules import Rule, Rules
 from firesteel.lowering.space import Result, Site, Space, wrap_dims
@@ -101,10 +102,10 @@ def _aminmax(site: Site, x: View, dim: Dims, keepdim: bool) -> list[Result]:
 @rules.lowers("var_mean.correction", "std_mean.correction", "var.correction", "std.correction")
 def _variance(site: Site, x: View, dim: Dims, correction: Any, keepdim: bool) -> Any:
     space, dims = _along(site, x, dim)
-    value, rest = space.read(x), space.without(dims)
-    spread = space.variance(value, dims, 1 if correction is None else correction)
+    moments = Moments(space, space.read(x), dims, doubled_on_cpu(space, x.dtype.compute))
+    spread, rest = moments.variance(1 if correction is None else correction), space.without(dims)
     result = rest.result(sqrt(spread) if site.node.op.startswith("std") else spread)
-    return [result, rest.result(space.mean(value, dims))] if len(site.outs) == 2 else result
+    return [result, rest.result(moments.mean)] if len(site.outs) == 2 else result
 
 
 @rules.lowers("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim")

@@ -1,6 +1,7 @@
 """Cuts a reduction in two where one kernel would lack parallel work or read memory badly.
 
 The cuts depend on sizes alone, never on the number of threads, so results repeat bit for bit.
+A mean and an M2 are spelled as sums here, so that each chunk is read from memory only once.
 """
 
 from dataclasses import replace
@@ -10,10 +11,12 @@ from firesteel.ir.algebra import Substitution, ceil_divide, dense_strides, minim
 from firesteel.ir.device import Devices, Tuning
 from firesteel.ir.index import Atom, Index, axis, dot, hint, points_in
 from firesteel.ir.memory import Buffer
+from firesteel.ir.moments import mean_and_m2
 from firesteel.ir.program import Kernel, Program, Step, Store
 from firesteel.ir.scalar import (
     TRUE,
     Expr,
+    cast,
     holds,
     identity,
     load,
@@ -26,15 +29,26 @@ from firesteel.ir.scalar import (
 from firesteel.schedule.heuristics import MANY_CHUNKS, SHORT_ROW
 from firesteel.schedule.loops import normalise, split
 
+_MOMENTS = ("mean", "m2")
+
 
 def split_reductions(program: Program, devices: Devices) -> Program:
     steps: list[Step] = []
     for step in program.steps:
         if isinstance(step, Kernel) and step.inner and not product_axes(step):
-            steps += _split(step, devices[step.device].tuning)
+            steps += _split(_with_mean_named(step), devices[step.device].tuning)
         else:
             steps.append(step)
     return program.with_steps(steps)
+
+
+def _with_mean_named(stage: Kernel) -> Kernel:
+    """A stage stores one reduction, or else a sum over its count."""
+    (store,) = stage.stores
+    if store.value.op == "reduce":
+        return stage
+    (total,) = (node for node in stage.nodes if node.op == "reduce")
+    return replace(stage, stores=(replace(store, value=reduce("mean", total.args[0])),))
 
 
 def _split(stage: Kernel, tuning: Tuning) -> list[Kernel]:
@@ -51,9 +65,10 @@ def _split(stage: Kernel, tuning: Tuning) -> list[Kernel]:
             chunk = rows
     else:
         chunk = tuning.row_chunk if outputs < tuning.enough_rows else rows
-    if rows < 4 * chunk or not rows:
-        return _in_two(tuning, stage, promoted, TRUE, None) if promoted else [_finished(stage)]
-    return _in_two(tuning, *_chunked(stage, promoted, chunk))
+    length = points_in(stage.inner)
+    if rows and rows >= 4 * chunk:
+        return _in_two(tuning, length, *_chunked(stage, promoted, chunk))
+    return _in_two(tuning, length, stage, promoted, TRUE, None) if promoted else [_finished(stage)]
 
 
 def _interleaves(stage: Kernel) -> bool:
@@ -97,10 +112,16 @@ def _chunked(
 
 
 def _in_two(
-    tuning: Tuning, stage: Kernel, promoted: list[Atom], exists: Expr, count: Index | None
+    tuning: Tuning,
+    length: Index,
+    stage: Kernel,
+    promoted: list[Atom],
+    exists: Expr,
+    count: Index | None,
 ) -> list[Kernel]:
-    """A partial result for each point of `promoted`, and then their total. `exists` masks the
-    points past the end of a ragged last chunk, and `count` then says how many a chunk has."""
+    """A partial result for each point of `promoted`, and then their total over the row's `length`.
+    `exists` masks the points past the end of a ragged last chunk, and `count` then says how many
+    a chunk has."""
     (store,) = stage.stores
     kind, term = store.value.attr, store.value.args[0]
     staying = tuple(each for each in stage.inner if each not in promoted)
@@ -113,34 +134,32 @@ def _in_two(
         buffer = Buffer(name, name, term.dtype, stage.device, sizes, dense_strides(sizes))
         return Store(buffer, index, value), load(buffer, index)
 
-    def over_chunk(how: str, value: Expr) -> Expr:
-        return reduce(how, where(exists, value, identity(how, value.dtype)))
-
-    if kind == "m2":
-        # The M2 within the chunks, plus that of their means around the mean of all.
+    chunks = tuple(each for each in outer if each in promoted)
+    if kind in _MOMENTS:
         points = value_of(points_in(staying) if count is None else count, term.dtype)
-        distance = term - over_chunk("sum", term) / points
-        sums, total = partial("sums", over_chunk("sum", term))
-        m2s, m2 = partial("m2s", over_chunk("sum", distance * distance))
-        everything = (
-            value_of(points_in(stage.inner), term.dtype) if count is None else reduce("sum", points)
-        )
-        apart = total / points - reduce("sum", total) / everything
-        stores, joined = (sums, m2s), reduce("sum", m2 + points * apart * apart)
+        chunk_mean, chunk_m2 = mean_and_m2(term, staying, points, exists=exists)
+        means, mean = partial("means", chunk_mean)
+        m2s, m2 = partial("m2s", chunk_m2)
+        overall, between = mean_and_m2(mean, chunks, value_of(length, term.dtype), points)
+        stores = (means, m2s) if kind == "m2" else (means,)
+        joined = reduce("sum", m2) + between if kind == "m2" else overall
     else:
-        parts, part = partial("parts", over_chunk(kind, term))
-        stores, joined = (parts,), reduce(kind, part)  # type: ignore[assignment]
+        masked = where(exists, term, identity(kind, term.dtype))
+        parts, part = partial("parts", reduce(kind, masked))
+        stores, joined = (parts,), reduce(kind, part)
     first = normalise(Kernel(tuple(outer), staying, stores, stage.origins))
-    second = normalise(
-        Kernel(stage.outer, tuple(promoted), (replace(store, value=joined),), stage.origins)
-    )
-    return [first, second] if kind == "m2" else [first, *_split(second, tuning)]
+    second = normalise(_storing(replace(stage, inner=chunks), joined))
+    return [first, second] if kind in _MOMENTS else [first, *_split(second, tuning)]
 
 
 def _finished(stage: Kernel) -> Kernel:
-    (store,) = stage.stores
-    if store.value.attr != "m2":
+    kind, (term,) = stage.stores[0].value.attr, stage.stores[0].value.args
+    if kind not in _MOMENTS:
         return stage
-    term = store.value.args[0]
-    distance = term - reduce("sum", term) / value_of(points_in(stage.inner), term.dtype)
-    return replace(stage, stores=(replace(store, value=reduce("sum", distance * distance)),))
+    mean, m2 = mean_and_m2(term, stage.inner, value_of(points_in(stage.inner), term.dtype))
+    return _storing(stage, mean if kind == "mean" else m2)
+
+
+def _storing(stage: Kernel, value: Expr) -> Kernel:
+    (store,) = stage.stores
+    return replace(stage, stores=(replace(store, value=cast(value, store.buffer.dtype)),))

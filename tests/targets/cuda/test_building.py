@@ -76,7 +76,9 @@ def test_tensors_move_sixteen_bytes_at_a_time(name):
     function, shapes = PROGRAMS[name]
     inputs = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
     text = ptx(variants_of(function, *inputs)[0].quick.source)
-    assert set(re.findall(r"ld\.global(?:\.nc)?\.(\w+)", text)) == {"v4"}
+    loads = re.findall(r"ld\.global(?:\.nc)?\.(\w+)", text)
+    pivots = ["u16"] if name == "block_rows" else []  # its variance reads one element a row
+    assert "v4" in loads and [width for width in loads if width != "v4"] == pivots
     assert re.search(r"st\.global\S*\.v4", text)
     assert ".local" not in text
 

@@ -7,7 +7,7 @@ from firesteel.ir.index import Index, dot, hint, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import REDUCTIONS, Expr, identity
-from firesteel.ir.sweeps import Sweep, plan_sweeps
+from firesteel.ir.sweeps import Sweep, plan_sweeps, without_firsts
 from firesteel.targets.cpu.builder import Value
 from firesteel.targets.cpu.convert import ELEMENT, convert
 from firesteel.targets.cpu.loops import Nest, Ranges
@@ -21,7 +21,8 @@ LONGEST_PLAIN_SUM = 512
 
 class Reduction:
     def __init__(self, kernel: Kernel, native_lanes: int) -> None:
-        self.kernel, self.sweep_plan, self.native_lanes = kernel, plan_sweeps(kernel), native_lanes
+        self.kernel, self.native_lanes = kernel, native_lanes
+        self.sweep_plan = plan_sweeps(without_firsts(kernel))
         self.axes, self.vector_axis = list(kernel.outer), fastest_axis(kernel)
         self.row_length = points_in(kernel.inner)
         self.first_sweep = stashed(kernel, self.sweep_plan)

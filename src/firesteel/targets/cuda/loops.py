@@ -9,7 +9,7 @@ from firesteel.ir.index import Index, axes_of
 from firesteel.ir.memory import Handle
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import TRUE, Expr, apply, identity, walk, where
-from firesteel.ir.sweeps import Sweep, plan_sweeps
+from firesteel.ir.sweeps import Sweep, plan_sweeps, without_firsts
 from firesteel.targets.cuda.body import Body, Write
 from firesteel.targets.cuda.geometry import WARP, Geometry
 from firesteel.targets.cuda.operations import C_TYPE, literal, operate
@@ -22,6 +22,7 @@ _WHOLE_ROW = Point({}, TRUE)
 
 class Loops:
     def __init__(self, kernel: Kernel, geometry: Geometry, body: Body) -> None:
+        kernel = without_firsts(kernel)
         self.kernel, self.geometry, self.body = kernel, geometry, body
         outer = Spread(kernel.outer, geometry)
         teams, unroll = geometry.threads // geometry.team, 1 if kernel.inner else geometry.unroll
