@@ -28,8 +28,8 @@ def plain_graphs(function, *inputs, device=CPU, dynamic=False):
     """
     calls, tensor_meta = [], reader._Reader._tensor_meta
 
-    def on_device(self, tensor):
-        meta = tensor_meta(self, tensor)
+    def on_device(*args):
+        meta = tensor_meta(*args)
         return replace(meta, device=device.name) if isinstance(meta, Layout) else meta
 
     def read_and_run_in_aten(module, role):

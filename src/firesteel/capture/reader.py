@@ -1,7 +1,7 @@
 """Reads an fx graph of ATen ops into the plain graph that lowering takes."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import fx
 
 from firesteel.capture.effects import effects_of
 from firesteel.capture.nodes import origin_of
-from firesteel.capture.sizes import SizeReader, solve
+from firesteel.capture.sizes import Formula, Size, SizeReader, solve
 from firesteel.compat.private import schema_of, storage_address
 from firesteel.ir.dtypes import DType
 from firesteel.ir.program import Source, leaves, map_leaves
@@ -23,6 +23,8 @@ _NUMBER_TYPES = {
     torch.SymBool: DType.bool,
 }
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
+_SIZE_OPS = ("sym_size", "sym_stride", "sym_numel")
+Located = tuple[Any, str]  # a number, and the source that gets it from the value `{0}`
 
 
 def read_graph(module: fx.GraphModule, role: str) -> Graph:
@@ -33,20 +35,26 @@ class _Reader:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module, self.sizes = module, SizeReader()
         self.values: dict[fx.Node, Any] = {}
+        self.as_sizes: dict[fx.Node, torch.SymInt] = {}  # the integers that have a formula
         self.nodes: list[Node] = []
         self.constants: dict[Node, Any] = {}
         self.symbols: dict[str, Node] = {}
         self.from_data: set[str] = set()  # the symbols that no input gives
         self.storages: dict[int, int] = {}
+        self.viewed: dict[fx.Node, Sequence[Size]] = {}  # for a view, the sizes of its first base
+        self.undefined: list[Formula] = []  # those that wait for a symbol
+        self.formulas_seen = 0
 
     def read(self, role: str) -> Graph:
         placeholders = self.module.graph.find_nodes(op="placeholder")
         inputs = tuple(self._input(placeholder) for placeholder in placeholders)
-        # Numbers first: taking a size from one is cheaper than asking a tensor.
-        for placeholder in sorted(placeholders, key=lambda p: torch.is_tensor(p.meta.get("val"))):
-            self._bind_symbols(self.values[placeholder], placeholder.meta.get("val"))
-        for placeholder in placeholders:
-            self._use_as_index(placeholder)
+        # Numbers first: taking a size from one is cheaper than asking a tensor. Strides last: a
+        # backward graph's inputs need not have the traced ones.
+        for numbers_in in (_number_in, _sizes_in, _strides_in):
+            for placeholder, node in zip(placeholders, inputs, strict=True):
+                self._bind_symbols(node, numbers_in(placeholder.meta.get("val")))
+        for placeholder, node in zip(placeholders, inputs, strict=True):
+            self._note_integer(placeholder, node)
         self._define_formulas()
         for node in self.module.graph.nodes:
             if node.op == "get_attr":
@@ -55,11 +63,13 @@ class _Reader:
                 self._call(node)
             elif node.op == "call_module":
                 raise ValueError(f"an ATen graph calls the module {node.target}")
-        self._define_formulas()  # a result may be one that no op uses
         (results,) = self.module.graph.find_nodes(op="output")
-        output = Node("output", None, args=tuple(self._translate(results.args[0]))).link()
         kinds = [type(kind).__name__ for kind in results.meta.get("desc", ())]
         saved = frozenset(i for i, kind in enumerate(kinds) if kind == "SavedForBackwardsAOTOutput")
+        # The backward graph takes its sizes from the integers that are saved.
+        ends = [self._translate(end, i in saved) for i, end in enumerate(results.args[0])]
+        self._define_formulas()
+        output = Node("output", None, args=tuple(ends)).link()
         effects = effects_of(self.module)
         return Graph(inputs, self.constants, tuple(self.nodes), output, saved, role, effects)
 
@@ -76,23 +86,32 @@ class _Reader:
         value, function = source.meta.get("val"), source.target
         if isinstance(function, str):
             function = getattr(torch.Tensor, function)
-        if source.all_input_nodes and returns_a_view(function, _aten_name(function)):
-            self._follow_base(value, self.values[source.all_input_nodes[0]])
-        node = Node(source.name, self._meta(value), function, op=_aten_name(function))
+        base = next(iter(source.all_input_nodes), None)
+        if base and returns_a_view(function, _aten_name(function)):
+            self._follow_base(value, self.values[base])
+            self.viewed[source] = self.viewed.get(base) or [
+                size for size, _ in _sizes_in(base.meta.get("val"))
+            ]
+        elif function is operator.getitem and base in self.viewed:
+            self.viewed[source] = self.viewed[base]
+        meta = self._meta(value, self.viewed.get(source, ()))
+        node = Node(source.name, meta, function, op=_aten_name(function))
         self.values[source] = node
-        is_size = node.family in ("sym_size", "sym_stride", "sym_numel")
-        if (is_size or not node.op) and self._use_as_index(source, is_size):
+        self._note_integer(source, node)
+        if node.family in _SIZE_OPS and source in self.as_sizes:
+            self.values[source] = self.sizes.size(value)
             return
-        node.args, node.kwargs = self._translate((source.args, dict(source.kwargs)))
         node.has_effects, node.schema = has_effects(function), schema_of(function)
+        node.args, node.kwargs = self._arguments(source, node.schema)
         if isinstance(function, torch._ops.OperatorBase) or function is operator.getitem:
             node.origin = origin_of(source)
         self._define_formulas()
         self.nodes.append(node.link())
-        known = len(self.symbols)
-        self._bind_symbols(node, value)
-        self.from_data.update(list(self.symbols)[known:])
-        node.sets_symbols = len(self.symbols) > known
+        bound = self._bind_symbols(
+            node, (*_number_in(value), *_sizes_in(value), *_strides_in(value))
+        )
+        self.from_data.update(bound)
+        node.sets_symbols = bool(bound)
         self._define_formulas()
 
     def _follow_base(self, views: Any, base: Node) -> None:
@@ -101,34 +120,52 @@ class _Reader:
             if view.layout == torch.strided:
                 self.storages[storage_address(view)] = base.meta.storage
 
-    def _use_as_index(self, source: fx.Node, trusted: bool = False) -> bool:
-        """Put an integer's formula in its place. One that comes from data keeps its real value,
-        or the checks on it would be simplified into nothing."""
+    def _note_integer(self, source: fx.Node, node: Node) -> None:
+        """See whether an integer's formula can take its place. One that comes from data keeps its
+        real value, or the checks on it would be simplified into nothing."""
         value = source.meta.get("val")
         if not isinstance(value, torch.SymInt):
-            return False
+            return
         names = {free.name for free in value.node._expr.free_symbols}
-        current = {free.name for free in value.node.expr.free_symbols}
-        if not current <= self.symbols.keys() or not (trusted or self.from_data.isdisjoint(names)):
-            return False
-        if not trusted and source.op != "placeholder" and any(name[0] == "u" for name in names):
-            return False
-        self.values[source] = self.sizes.size(value)
-        return True
+        is_unbacked = source.op != "placeholder" and any(name[0] == "u" for name in names)
+        is_from_data = node.op or is_unbacked or not self.from_data.isdisjoint(names)
+        is_known = all(free.name in self.symbols for free in value.node.expr.free_symbols)
+        if is_known and (node.family in _SIZE_OPS or not is_from_data):
+            self.as_sizes[source] = value
+        else:
+            node.meta = Number(DType.int64, self.sizes.size(value))
 
-    def _translate(self, tree: Any) -> Any:
-        return map_leaves(tree, lambda x: self.values[x] if isinstance(x, fx.Node) else x)
+    def _arguments(self, source: fx.Node, schema: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        parameters = schema.arguments if schema else ()
+        sizes = {
+            key
+            for position, parameter in enumerate(parameters)
+            if "int" in str(parameter.type)
+            for key in (position, parameter.name)
+        }
+        args = tuple(self._translate(arg, i in sizes) for i, arg in enumerate(source.args))
+        return args, {key: self._translate(arg, key in sizes) for key, arg in source.kwargs.items()}
 
-    def _meta(self, value: Any) -> Meta:
+    def _translate(self, tree: Any, is_size: bool) -> Any:
+        """A size or a position is given by its formula, as the layouts are. Any other integer is
+        worked out by the graph's own Python, since sympy's rules are not always Python's."""
+
+        def translate(leaf: Any) -> Any:
+            if not isinstance(leaf, fx.Node):
+                return leaf
+            has_formula = is_size and leaf in self.as_sizes
+            return self.sizes.size(self.as_sizes[leaf]) if has_formula else self.values[leaf]
+
+        return map_leaves(tree, translate)
+
+    def _meta(self, value: Any, base_sizes: Sequence[Size] = ()) -> Meta:
         if isinstance(value, torch.Tensor):
-            return self._tensor_meta(value)
+            return self._tensor_meta(value, base_sizes)
         if isinstance(value, list | tuple):
-            return tuple(self._meta(item) for item in value)
-        if isinstance(value, torch.SymInt):
-            return Number(DType.int64, self.sizes.size(value))
+            return tuple(self._meta(item, base_sizes) for item in value)
         return Number(_NUMBER_TYPES[type(value)]) if type(value) in _NUMBER_TYPES else None
 
-    def _tensor_meta(self, tensor: torch.Tensor) -> Layout | Foreign:
+    def _tensor_meta(self, tensor: torch.Tensor, base_sizes: Sequence[Size]) -> Layout | Foreign:
         if tensor.layout != torch.strided or tensor.is_nested or tensor._is_zerotensor():
             return Foreign(None)
         storage = self.storages.setdefault(storage_address(tensor), len(self.storages))
@@ -136,37 +173,52 @@ class _Reader:
         if dtype is None or device.type not in TARGETS or tensor.is_neg():
             return Foreign(storage)
         sizes = tuple(map(self.sizes.size, tensor.shape))
-        strides = tuple(map(self.sizes.stride, tensor.stride()))
-        offset = self.sizes.stride(tensor.storage_offset())
-        return Layout(dtype, str(device), sizes, strides, offset, storage)
+        *strides, offset = (
+            self.sizes.stride(step, [*tensor.shape, *base_sizes])
+            for step in (*tensor.stride(), tensor.storage_offset())
+        )
+        return Layout(dtype, str(device), sizes, tuple(strides), offset, storage)
 
-    def _bind_symbols(self, node: Node, value: Any) -> None:
-        for number, access in _numbers_in(value):
+    def _bind_symbols(self, node: Node, numbers: Iterable[Located]) -> list[str]:
+        """Define each new symbol that one of a node's numbers gives."""
+        bound = []
+        for number, access in numbers:
             solution = solve(number)
             if solution and solution[0] not in self.symbols:
                 name, formula = solution
                 self._define(name, Source(formula.format(x=access)), (node,))
+                bound.append(name)
+        return bound
 
     def _define_formulas(self) -> None:
-        for formula in self.sizes.formulas:
-            if formula.name not in self.symbols and self.symbols.keys() >= set(formula.variables):
+        formulas = [*self.undefined, *self.sizes.formulas[self.formulas_seen :]]
+        self.undefined, self.formulas_seen = [], len(self.sizes.formulas)
+        for formula in formulas:
+            if all(name in self.symbols for name in formula.variables):
                 needed = tuple(self.symbols[name] for name in formula.variables)
-                self._define(formula.name, Source(f"int({formula.source})"), needed)
+                self._define(formula.name, Source(formula.source), needed)
+            else:
+                self.undefined.append(formula)
 
     def _define(self, name: str, source: Source, args: tuple[Node, ...]) -> None:
         self.symbols[name] = Node(name, None, source, args).link()
         self.nodes.append(self.symbols[name])
 
 
-def _numbers_in(value: Any) -> Iterator[tuple[Any, str]]:
-    """Each number in a value, with the source that gets it when the value is `{0}`."""
+def _number_in(value: Any) -> Iterator[Located]:
     if not isinstance(value, torch.Tensor):
         yield value, "{0}"
-    elif not value.is_nested:
+
+
+def _sizes_in(value: Any) -> Iterator[Located]:
+    if isinstance(value, torch.Tensor) and not value.is_nested:
         yield from ((size, f"{{0}}.size({dim})") for dim, size in enumerate(value.shape))
-        if value.layout == torch.strided:
-            yield from ((step, f"{{0}}.stride({dim})") for dim, step in enumerate(value.stride()))
-            yield value.storage_offset(), "{0}.storage_offset()"
+
+
+def _strides_in(value: Any) -> Iterator[Located]:
+    if isinstance(value, torch.Tensor) and not value.is_nested and value.layout == torch.strided:
+        yield from ((step, f"{{0}}.stride({dim})") for dim, step in enumerate(value.stride()))
+        yield value.storage_offset(), "{0}.storage_offset()"
 
 
 def _aten_name(function: Any) -> str:

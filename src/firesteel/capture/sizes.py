@@ -1,5 +1,11 @@
-"""The door at which sympy stops: torch's symbolic sizes become our indices."""
+"""The door at which sympy stops: torch's symbolic sizes become our indices.
 
+A size is a polynomial in symbols. Every other step, such as a quotient or a maximum, is a symbol of
+its own that the host works out with Python's integers. So no such step can overflow in a kernel,
+and a size stays short however many others it is derived from.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -8,16 +14,37 @@ import sympy
 import torch
 from torch.utils._sympy.printers import PythonPrinter
 
-from firesteel.ir.algebra import floor_divide, is_nonnegative, maximum, minimum, modulo
-from firesteel.ir.index import INFINITY, Index, product, symbol, total
+from firesteel.ir.algebra import (
+    Substitution,
+    exact_quotient,
+    floor_divide,
+    is_nonnegative,
+    maximum,
+    minimum,
+    modulo,
+)
+from firesteel.ir.index import (
+    INFINITY,
+    Index,
+    Poly,
+    product,
+    stand_in,
+    symbol,
+    symbols_of,
+    total,
+)
+
+Size = int | torch.SymInt
 
 # What a size that depends on data is taken to be when a schedule is chosen.
 UNKNOWN_SIZE_HINT = 1024
+# No tensor has a stride like this, and a kernel's 64 bits may not hold its multiples.
+HUGE_COEFFICIENT = 1 << 40
 
 
 @dataclass(frozen=True)
 class Formula:
-    """An integer that our algebra cannot express, as Python source for the host to evaluate."""
+    """A symbol's value, as Python source for the host to evaluate."""
 
     name: str
     source: str
@@ -26,34 +53,47 @@ class Formula:
 
 class SizeReader:
     def __init__(self) -> None:
-        self.formulas: list[Formula] = []
+        self.formulas: list[Formula] = []  # each after those that it uses
         self._known: dict[sympy.Expr, Index] = {}
+        self._derived: dict[Poly, Poly] = {}
         self._shapes: Any = None
 
-    def size(self, size: int | torch.SymInt) -> Index:
+    def size(self, size: Size) -> Index:
         if not isinstance(size, torch.SymInt):
             return size
         self._shapes = size.node.shape_env
         return self._convert(size.node.expr)
 
-    def stride(self, stride: int | torch.SymInt) -> Index:
-        """Torch writes `max(1, size)` in strides, which matters only where there is no element."""
+    def stride(self, stride: Size, sizes: Sequence[Size]) -> Index:
+        """A stride or an offset of a tensor that has no element unless all of `sizes` have one.
+
+        Torch writes `max(1, size)` in strides. For one of these sizes, that is the size itself
+        wherever there is an element to address.
+        """
         if not isinstance(stride, torch.SymInt):
             return stride
-        self._shapes = stride.node.shape_env
-        expression = stride.node.expr
-        if expression not in self._known:
-            plain = expression.replace(_is_at_least_one, lambda largest: largest.args[1])
-            if plain != expression:
-                return self._convert(plain)
-        return self._convert(expression)
+        self._shapes, expression = stride.node.shape_env, stride.node.expr
+        idle = {
+            part: part.args[1]
+            for part in sympy.preorder_traversal(expression)
+            if _is_at_least_one(part) and self._is_factor(part.args[1], sizes)
+        }
+        return self._convert(expression.xreplace(idle))
+
+    def _is_factor(self, expression: sympy.Expr, sizes: Sequence[Size]) -> bool:
+        if not expression.is_integer:
+            return False
+        factor, lengths = self._convert(expression), [self.size(size) for size in sizes]
+        return factor in lengths or (
+            is_nonnegative(factor) and exact_quotient(product(lengths), factor) is not None
+        )
 
     def _convert(self, expression: sympy.Expr) -> Index:
         if expression.is_Integer:
             return int(expression)
         if expression not in self._known:
             index = self._translate(expression)
-            self._known[expression] = self._formula(expression) if index is None else index
+            self._known[expression] = self._opaque(expression) if index is None else index
         return self._known[expression]
 
     def _translate(self, expression: sympy.Expr) -> Index | None:
@@ -65,36 +105,67 @@ class SizeReader:
         args = [self._convert(arg) for arg in expression.args]
         match kind, args:
             case "Add", _:
-                return total(args)
+                index = total(args)
             case "Mul", _:
-                return product(args)
+                index = product(args)
             case "Max" | "Min", _:
-                return reduce(maximum if kind == "Max" else minimum, args)
+                index = reduce(maximum if kind == "Max" else minimum, args)
             case "Pow" | "PowByNatural", [base, int(power)] if 0 <= power <= 8:
-                return product([base] * power)
-            case "FloorDiv" | "CleanDiv", [dividend, divisor] if is_nonnegative(divisor):
-                return floor_divide(dividend, divisor)
-            case "Mod" | "PythonMod", [dividend, divisor] if is_nonnegative(divisor):
-                return modulo(dividend, divisor)
-        return None
+                index = product([base] * power)
+            case "FloorDiv" | "CleanDiv", [dividend, divisor] if _can_divide(divisor):
+                index = floor_divide(dividend, divisor)
+            case "Mod" | "PythonMod", [dividend, divisor] if _can_divide(divisor):
+                index = modulo(dividend, divisor)
+            case _:
+                return None
+        return self._polynomial(index)
+
+    def _polynomial(self, index: Index) -> Index:
+        """The algebra has put `index` in normal form, so equal steps get the same symbol."""
+        if not isinstance(index, Poly):
+            return index
+        if max(map(abs, index.terms.values())) >= HUGE_COEFFICIENT:
+            return self._derive(index)
+        steps = sorted((atom for atom in index.atoms if atom.kind != "symbol"), key=repr)
+        return Substitution({step: self._derive(step.index) for step in steps})(index)
+
+    def _derive(self, index: Poly) -> Poly:
+        if index not in self._derived:
+            name = self._define(repr(index), [repr(each) for each in symbols_of([index])])
+            self._derived[index] = stand_in(name, index)
+        return self._derived[index]
+
+    def _opaque(self, expression: sympy.Expr) -> Index:
+        """For what the algebra cannot express."""
+        source = f"int({PythonPrinter().doprint(expression)})"
+        name = self._define(source, [free.name for free in expression.free_symbols])
+        return self._symbol(name, expression)
+
+    def _define(self, source: str, variables: list[str]) -> str:
+        name = f"derived{len(self.formulas)}"
+        self.formulas.append(Formula(name, source, tuple(sorted(variables))))
+        return name
 
     def _symbol(self, name: str, expression: sympy.Expr) -> Index:
-        lower = self._shapes.bound_sympy(expression).lower
-        lowest = int(min(lower, 2)) if lower >= 0 else -INFINITY
+        """A symbol's range is guarded. Torch's bounds for other expressions may be wrong where an
+        operand is negative."""
+        ranges = [self._shapes.bound_sympy(free).lower for free in expression.free_symbols]
+        is_natural = all(lower >= 0 for lower in ranges)
+        lower = self._shapes.bound_sympy(expression).lower if is_natural else -1
         values = getattr(self._shapes, "backed_var_to_val", None)
         typical = expression.xreplace(self._shapes.var_to_val if values is None else values)
-        return symbol(name, lowest, int(typical) if typical.is_number else UNKNOWN_SIZE_HINT)
-
-    def _formula(self, expression: sympy.Expr) -> Index:
-        name = f"derived{len(self.formulas)}"
-        variables = tuple(sorted(free.name for free in expression.free_symbols))
-        self.formulas.append(Formula(name, PythonPrinter().doprint(expression), variables))
-        return self._symbol(name, expression)
+        hint = int(typical) if typical.is_number else UNKNOWN_SIZE_HINT
+        return symbol(name, int(lower) if lower >= 0 else -INFINITY, hint)
 
 
 _INTEGER_KINDS = frozenset(
     ["Add", "Mul", "Max", "Min", "Pow", "PowByNatural", "FloorDiv", "CleanDiv", "Mod", "PythonMod"]
 )
+
+
+def _can_divide(divisor: Index) -> bool:
+    """The algebra takes divisors to be positive. At zero the host raises, as Python does."""
+    return divisor != 0 and is_nonnegative(divisor)
 
 
 def _is_at_least_one(part: sympy.Basic) -> bool:

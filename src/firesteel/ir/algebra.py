@@ -15,6 +15,7 @@ from firesteel.ir.index import (
     dot,
     from_terms,
     hint,
+    nested_atoms,
     product,
     single_atom,
     terms_of,
@@ -40,6 +41,9 @@ def is_nonnegative(index: Index) -> bool:
     least = _extreme(index, -1)
     if not isinstance(least, Poly):
         return least is not None and least >= 0
+    least = _without_extents(least, index)
+    if not isinstance(least, Poly):
+        return least >= 0
     if any(atom.bounds[0] == -INFINITY for atom in least.atoms):
         return False
     # Count each atom from its lowest value. A sum of products of such counts cannot be negative.
@@ -47,19 +51,38 @@ def is_nonnegative(index: Index) -> bool:
     return all(scale > 0 for scale in terms_of(shifted).values())
 
 
+@remember
 def _extreme(index: Index, sign: int) -> Index | None:
     """A size that bounds `index` from above (`sign` 1) or below (-1), over all of its loops."""
+    whole = index
     while isinstance(index, Poly) and index.varies:
         atom = max((atom for atom in index.atoms if atom.varies), key=lambda atom: atom.serial)
         scale = coefficient(index, atom)
         if isinstance(scale, Poly) and atom in scale.atoms:
             return None
-        direction = sign if is_nonnegative(scale) else -sign if is_nonnegative(-scale) else 0
+        rest = _without_extents(scale, whole)
+        direction = sign if is_nonnegative(rest) else -sign if is_nonnegative(-rest) else 0
         limit = _atom_extreme(atom, direction) if direction else None
         if limit is None:
             return None
         index = index + scale * (limit - atom.index)
     return index
+
+
+def _without_extents(size: Index, index: Index) -> Index:
+    """Divide out the extents of the loops in `index`. They cannot be negative, though a formula
+    such as a convolution's `height - window + 1` does not show it."""
+    for extent in _unproven_extents(index) if isinstance(size, Poly) else ():
+        while isinstance(size, Poly) and (quotient := exact_quotient(size, extent)) is not None:
+            size = quotient
+    return size
+
+
+@remember
+def _unproven_extents(index: Index) -> list[Poly]:
+    extents = {atom.extent for atom in nested_atoms(index) if atom.kind in ("axis", "within")}
+    unproven = [each for each in extents if isinstance(each, Poly) and not is_nonnegative(each)]
+    return sorted(unproven, key=lambda extent: (-len(extent.terms), repr(extent)))
 
 
 def _atom_extreme(atom: Atom, sign: int) -> Index | None:
@@ -128,7 +151,8 @@ def _factor_out(index: Index, divisor: Index) -> tuple[Index, Index, Index, Inde
         shape = from_terms({m: c // _content(scale) for m, c in terms_of(scale).items()})
         number = math.gcd(_content(scale), _content(divisor))
         factors.add(number)
-        if isinstance(shape, Poly) and not shape.varies and is_nonnegative(shape):
+        is_size = isinstance(shape, Poly) and not shape.varies
+        if is_size and is_nonnegative(_without_extents(shape, index)):
             factors.add(number * shape)
     for factor in sorted(factors - {1, divisor}, key=hint, reverse=True):
         smaller = exact_quotient(divisor, factor)

@@ -15,28 +15,31 @@ from firesteel.ir.interned import Interned
 
 INFINITY = math.inf
 Bounds = tuple[float, float]
+_STEPS = ("//", "%", "min", "max")
 
 
 class Atom(Interned):
     """One of these, by `kind` and `args`:
 
-    symbol (name, lowest, hint)   a size known at run time
+    symbol (name, bounds, hint)   a size known at run time
     axis (number, extent)         a loop variable
     within (index, extent)        an index that is in range wherever its load is not masked off
     value (expression, extent)    a computed index, already checked to be in range
     //, %, min, max (left, right)
     """
 
-    __slots__ = ("args", "axes", "bounds", "kind", "values", "varies")
+    __slots__ = ("args", "axes", "bounds", "kind", "text", "values", "varies", "weight")
     kind: str
     args: tuple[Any, ...]
     axes: frozenset[Atom]
     values: frozenset[Any]  # the scalar expressions inside
     varies: bool  # False for a pure size, which is the same all through a kernel
     bounds: Bounds
+    text: str | None  # once asked for, as sorting does at every level
+    weight: int  # the quotients, remainders, minima and maxima in it, if it is written out in full
 
     def fill(self, kind: str, *args: Any) -> None:
-        self.kind, self.args = kind, args
+        self.kind, self.args, self.text = kind, args, None
         inside = [arg for arg in args if isinstance(arg, Poly)]
         self.axes = frozenset().union(*(poly.axes for poly in inside))
         self.values = frozenset().union(*(poly.values for poly in inside))
@@ -46,6 +49,8 @@ class Atom(Interned):
         elif kind == "value":
             self.axes, self.values = args[0].axes, frozenset([args[0]])
         self.bounds = _atom_bounds(kind, args)
+        is_leaf = kind in ("axis", "value")
+        self.weight = 0 if is_leaf else (kind in _STEPS) + sum(poly.weight for poly in inside)
 
     @property
     def extent(self) -> Index:
@@ -56,6 +61,10 @@ class Atom(Interned):
         return _as_index(self)
 
     def __repr__(self) -> str:
+        self.text = self.text or self._spelt()
+        return self.text
+
+    def _spelt(self) -> str:
         if self.kind in ("symbol", "axis"):
             return self.args[0] if self.kind == "symbol" else f"i{self.args[0]}"
         if self.kind == "value":
@@ -71,13 +80,14 @@ Terms = Mapping[Monomial, int]
 
 
 class Poly(Interned):
-    __slots__ = ("atoms", "axes", "bounds", "terms", "values", "varies")
+    __slots__ = ("atoms", "axes", "bounds", "terms", "values", "varies", "weight")
     terms: Terms
     atoms: frozenset[Atom]
     axes: frozenset[Atom]
     values: frozenset[Any]
     varies: bool
     bounds: Bounds
+    weight: int
 
     def fill(self, terms: frozenset[tuple[Monomial, int]]) -> None:
         self.terms = dict(terms)
@@ -85,6 +95,7 @@ class Poly(Interned):
         self.axes = frozenset().union(*(atom.axes for atom in self.atoms))
         self.values = frozenset().union(*(atom.values for atom in self.atoms))
         self.varies = any(atom.varies for atom in self.atoms)
+        self.weight = sum(atom.weight for monomial in self.terms for atom in monomial)
         low, high = 0.0, 0.0
         for monomial, coefficient in terms:
             span: Bounds = (coefficient, coefficient)
@@ -138,7 +149,12 @@ def _as_index(atom: Atom) -> Poly:
 
 def symbol(name: str, lowest: float, hint: int) -> Poly:
     """`hint` is a typical value. It may choose a schedule, never a result."""
-    return Atom.intern("symbol", name, lowest, hint).index
+    return Atom.intern("symbol", name, (lowest, INFINITY), hint).index
+
+
+def stand_in(name: str, size: Poly) -> Poly:
+    """A symbol to which the host gives the value of `size`."""
+    return Atom.intern("symbol", name, size.bounds, hint(size)).index
 
 
 def axis(number: int, extent: Index) -> Atom:
@@ -300,7 +316,7 @@ def _floor_divide(dividend: float, divisor: float) -> float:
 
 def _atom_bounds(kind: str, args: tuple[Any, ...]) -> Bounds:
     if kind == "symbol":
-        return args[1], INFINITY
+        return args[1]
     right = bounds(args[1])
     if kind in ("axis", "within", "value", "%"):
         return 0, max(right[1] - 1, 0)

@@ -68,6 +68,11 @@ class Kernel:
         return tuple(dict.fromkeys(index for index in every if isinstance(index, Poly)))
 
     @cached_property
+    def weight(self) -> int:
+        """That of its heaviest index."""
+        return max((index.weight for index in self.indices), default=0)
+
+    @cached_property
     def symbols(self) -> list[Atom]:
         found = symbols_of([*self.indices, *(axis.extent for axis in self.axes)])
         return sorted(found, key=repr)

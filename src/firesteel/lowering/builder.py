@@ -1,5 +1,6 @@
 """Collects the steps of a program while its graph is lowered."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,13 +17,14 @@ class Builder:
         self.unwritten: set[Buffer] = set()
         self.uninitialised: set[str] = set()  # storages, which stay here once written in part
         self._names: set[str] = set()
+        self._repeats: Counter[str] = Counter()
         self._storages: dict[int, str] = {}
 
     def fresh(self, wanted: str) -> str:
-        name, attempt = wanted, 0
+        name = wanted
         while name in self._names:
-            attempt += 1
-            name = f"{wanted}__{attempt}"
+            self._repeats[wanted] += 1
+            name = f"{wanted}__{self._repeats[wanted]}"
         self._names.add(name)
         return name
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from firesteel.ir.algebra import dense_strides
@@ -10,7 +11,6 @@ from firesteel.ir.device import Devices
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import CompilerError
 from firesteel.ir.program import Program, map_leaves
-from firesteel.ir.scalar import argument
 from firesteel.lowering import (
     activations,
     convolution,
@@ -31,6 +31,7 @@ from firesteel.lowering import (
 from firesteel.lowering.attention import share_heads
 from firesteel.lowering.builder import Builder, Unsupported
 from firesteel.lowering.graph import Graph, Layout, Node, Number
+from firesteel.lowering.host_numbers import host_number
 from firesteel.lowering.rules import Rule, Rules
 from firesteel.lowering.space import Site
 from firesteel.lowering.views import is_view, lower_view
@@ -109,12 +110,13 @@ class _Lowering:
         value = self.values.__getitem__ if caller and not caller.origin else self._value
         return map_leaves(tree, lambda leaf: value(leaf) if isinstance(leaf, Node) else leaf)
 
-    def _for_rule(self, leaf: Any) -> Any:
+    def _for_rule(self, site: Site, leaf: Any) -> Any:
         if not isinstance(leaf, Node):
             return leaf
         if isinstance(leaf.meta, Number):
-            index = leaf.meta.index
-            return argument(self.values[leaf], leaf.meta.dtype) if index is None else index
+            if leaf.meta.index is not None:
+                return leaf.meta.index
+            return host_number(site, self.values[leaf], leaf.meta.dtype)
         if not isinstance(leaf.meta, Layout):
             raise Unsupported
         return self._value(leaf)
@@ -146,7 +148,7 @@ class _Lowering:
         rule = RULES.find(node.op.removeprefix("_foreach_"))
         if rule is None or node.op.endswith((".out", "_out")):
             raise Unsupported
-        args, kwargs = map_leaves(node.arguments(), self._for_rule)
+        args, kwargs = map_leaves(node.arguments(), partial(self._for_rule, site))
         if node.op.startswith("_foreach_"):
             return self._for_each(site, rule, args, kwargs)
         results = rule(site, *args, **kwargs)

@@ -30,6 +30,8 @@ CUDA = Tuning(
 )
 
 LARGEST_INLINED = 120  # expressions in a stage
+HEAVIEST_INLINED = 16  # quotients, remainders, minima and maxima in one of its indices
+HEAVIEST_INDEX = 96  # the same, in an index that inlining or a new layout makes
 LARGEST_KERNEL = 400  # expressions in a fused kernel
 LARGEST_SHARED = 1 << 20  # bytes of a result that is kept for a second, equal computation
 MOST_PARAMETERS = 48

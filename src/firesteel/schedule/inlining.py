@@ -14,7 +14,12 @@ from firesteel.ir.index import Index, hint, points_in, product
 from firesteel.ir.memory import Buffer, View
 from firesteel.ir.program import Call, Kernel, Program, Step, map_views
 from firesteel.ir.scalar import COSTLY, Expr, load, rewrite, under
-from firesteel.schedule.heuristics import LARGEST_INLINED, LARGEST_SHARED
+from firesteel.schedule.heuristics import (
+    HEAVIEST_INDEX,
+    HEAVIEST_INLINED,
+    LARGEST_INLINED,
+    LARGEST_SHARED,
+)
 from firesteel.schedule.layouts import copied_buffer, relay
 from firesteel.schedule.loops import normalise
 from firesteel.schedule.pruning import prune
@@ -65,6 +70,12 @@ def _definition(stage: Kernel) -> _Definition | None:
     return _Definition(stage, strides)
 
 
+def _is_too_large(stage: Kernel) -> bool:
+    """Each level of nesting can multiply the size of an expression, and the time to simplify it."""
+    size = max(len(stage.nodes), len(stage.origins))
+    return size > LARGEST_INLINED or stage.weight > HEAVIEST_INLINED
+
+
 class _Inliner:
     def __init__(self, uses: Uses, devices: Devices) -> None:
         self.uses, self.devices = uses, devices
@@ -102,6 +113,8 @@ class _Inliner:
             return normalise(stage)
         origins = dict.fromkeys(origin for each in (*sources, stage) for origin in each.origins)
         expanded = stage.rewritten(Substitution({}), self._look_through)
+        if expanded.weight > HEAVIEST_INDEX:
+            return normalise(stage)
         expanded = normalise(replace(expanded, origins=tuple(origins)))
         # A matrix product takes in only what leaves it one.
         return normalise(stage) if stage.streamed and not product_axes(expanded) else expanded
@@ -180,7 +193,7 @@ class _Inliner:
         return source if self.uses.writers[source.storage] <= 1 else None
 
     def _is_worth_inlining(self, stage: Kernel, is_stored: bool) -> bool:
-        if len(stage.nodes) > LARGEST_INLINED:
+        if _is_too_large(stage):
             return False
         tuning, (buffer,) = self.devices[stage.device].tuning, stage.writes
         cost = sum(

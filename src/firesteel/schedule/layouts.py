@@ -8,6 +8,7 @@ from firesteel.ir.index import Atom, Index, coefficient, dot, hint
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import load
+from firesteel.schedule.heuristics import HEAVIEST_INDEX
 from firesteel.schedule.loops import normalise
 
 
@@ -31,6 +32,8 @@ def relay(stage: Kernel) -> tuple[Kernel, Kernel | None]:
     home = replace(buffer, name=name, storage=name, strides=strides)
     index = dot(unravel(store.index, old), new)
     relaid = normalise(replace(stage, stores=(Store(home, index, store.value),)))
+    if relaid.weight > HEAVIEST_INDEX:
+        return stage, None
     return relaid, Kernel(axes, (), (Store(buffer, store.index, load(home, index)),), ())
 
 
