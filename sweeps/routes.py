@@ -18,7 +18,7 @@ from firesteel.capture.reader import read_graph
 from firesteel.driver.pipeline import Pipeline
 from firesteel.settings import Settings
 from firesteel.targets.target import Run
-from firesteel.targets.tensors import conform
+from firesteel.targets.tensors import with_strides
 
 Function = Callable[..., Sequence[torch.Tensor]]
 BACKWARD = "backward "  # before the name of a library call that only a gradient needs
@@ -100,5 +100,5 @@ def _as_graph(function: Function, arguments: int, results: int) -> fx.GraphModul
 def _as_traced(value: object, traced: object) -> object:
     """Kernels give a result the strides that tracing found, which are not always ATen's."""
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-        return conform(value, value.shape, traced.stride(), value.dtype)
+        return with_strides(value, traced.stride())
     return value

@@ -16,6 +16,7 @@ current_cuda_stream: Any = getattr(_bindings, "_cuda_getCurrentRawStream", None)
 
 count_dispatch_modes = _bindings._len_torch_dispatch_stack
 storage_address = _bindings._storage_address  # equal for tensors, real or fake, that share memory
+is_zero_tensor = torch.Tensor._is_zerotensor  # autograd's zeros, which have no memory
 cpu_has_bfloat16_products = torch.cpu._is_avx512_bf16_supported
 Operator, OpOverload = torch._ops.OperatorBase, torch._ops.OpOverload
 

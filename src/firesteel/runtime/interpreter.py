@@ -92,7 +92,8 @@ class _Machine:
         if buffer.name not in self._values:
             poison = torch.full([span * buffer.dtype.size], int(dtype is torch.bool) or 0xFF)
             self._values[buffer.name] = poison.byte().view(dtype).as_strided(sizes, strides)
-        self._values[buffer.name] = conform(self._values[buffer.name], sizes, strides, dtype)
+        tensor = self._values[buffer.name]
+        self._values[buffer.name] = conform(tensor, sizes, strides, dtype, tensor.device)
         return self._values[buffer.name].detach().as_strided([span], [1])
 
     def call(self, call: Call) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,13 @@ import torch
 from firesteel.ir.index import Poly
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.printer import origin_lines
-from firesteel.ir.program import Call, Kernel, Program, Source, leaves, named_in
+from firesteel.ir.program import Call, Kernel, Program, Source, leaves
 from firesteel.schedule.batching import Batch
 from firesteel.schedule.memory_reuse import last_uses
 from firesteel.targets.tensors import HUGE_PAGE
 
 aten = torch.ops.aten
-# Torch's own bindings parse their arguments quicker than the generic ones, and these ops always
-# give the strides that tracing said.
+# Torch's own bindings parse their arguments quicker than the generic ones.
 _DIRECT = {
     aten.mm.default: "torch.mm",
     aten.addmm.default: "torch.addmm",
@@ -44,8 +43,9 @@ def write_launcher(
     batches: Mapping[Kernel, Batch],
     trusts_inputs: bool,
 ) -> Launcher:
-    """`launches` names the function for each kernel. Inputs that are not trusted to have their
-    traced strides are checked."""
+    """`launches` names the function for each kernel. Every tensor that the launcher did not make
+    is checked before a kernel gets it. Guards have checked all of a trusted input but its storage.
+    """
     writer = _Writer(program, launches, batches, trusts_inputs)
     writer.write()
     body = "\n".join(f"    {line}" for line in writer.lines)
@@ -62,13 +62,13 @@ class _Writer:
     ) -> None:
         self.program, self.launches, self.batches = program, launches, batches
         self.lines: list[str] = []
-        self.objects: dict[str, Any] = {
-            item.name: value for item, value in program.constants.items()
-        }
+        self.objects: dict[str, Any] = {}
         self._names: dict[int, str] = {}
         self.made: set[Buffer | Handle] = {*program.inputs, *program.constants}
-        self.addressed = _addressed(program)
-        self.unchecked = set() if trusts_inputs else set(program.inputs)
+        self.fresh: set[Buffer | Handle] = set()  # what ATen has allocated for its results
+        self._devices: dict[str, torch.device] = {}
+        self.trusted = set(program.inputs) if trusts_inputs else set()
+        self.unchecked = {*program.inputs, *program.constants}
 
     def write(self) -> None:
         program = self.program
@@ -80,11 +80,11 @@ class _Writer:
         self.lines += [
             f"[{', '.join(item.name for item in program.inputs)}] = inputs",
             "inputs.clear()",
+            *(f"{item} = {self._object(value)}" for item, value in program.constants.items()),
         ]
         self._free(dying[-1])
         for position, step in enumerate(program.steps):
-            if not _is_bookkeeping(step):
-                self._admit((*step.reads, *step.writes))
+            self._admit(_addressed_by(step))
             if not isinstance(step, Kernel):
                 self._call(step)
             elif step not in self.batches:
@@ -94,15 +94,26 @@ class _Writer:
             else:  # its launch is yet to come
                 dying[position + 1] += dying.pop(position, [])
             self._free(dying[position])
-        self._admit(named_in(program.outputs))
+        self._admit(_viewed_in(program.outputs))
         self._return()
 
-    def _admit(self, items: tuple[Buffer | Handle, ...]) -> None:
-        """Check inputs at their first use, by when the symbols in their sizes have values."""
+    def _admit(self, items: Iterable[Buffer | Handle]) -> None:
+        """Check tensors when they are first addressed, by when their symbols have values. Those
+        that only pass between library calls can be anything."""
         for item in items:
-            if item in self.unchecked:
+            if isinstance(item, Buffer) and item in self.unchecked:
                 self.unchecked.remove(item)
                 self._check(item)
+
+    def _check(self, item: Buffer) -> None:
+        if item not in self.trusted:
+            device = self._object(self._devices.setdefault(item.device, torch.device(item.device)))
+            kind = f"torch.{item.dtype}, {device}"
+            self.lines.append(f"{item} = CONFORM({item}, {_layout(item)}, {kind})")
+        if item not in self.fresh:
+            reach = f"({item}.storage_offset() + {item.whole.end}) * {item.dtype.size}"
+            is_short = f"{item}.untyped_storage().nbytes() < {reach}"
+            self.lines.append(f"if {is_short}: REQUIRE_STORAGE({item})")
 
     def _free(self, items: list[Buffer | Handle]) -> None:
         if items:
@@ -140,17 +151,13 @@ class _Writer:
             function = _DIRECT.get(call.function) or self._text(call.function)
             self.lines += origin_lines((call.origin,)) if call.origin else []
             self.lines.append(f"{call.result} = {function}({', '.join(args)})")
-        if call.function not in _DIRECT:
-            self._check(call.result)
-
-    def _check(self, item: Buffer | Handle) -> None:
-        if isinstance(item, Buffer) and item in self.addressed:
-            dtype = f"torch.{item.dtype}"
-            differs = f"{item}.stride() != {item.strides} or {item}.shape != {item.sizes}"
-            self.lines += [
-                f"if {differs} or {item}.dtype is not {dtype}:",
-                f"    {item} = CONFORM({item}, {_layout(item)}, {dtype})",
-            ]
+        self.unchecked.add(call.result)
+        if getattr(call.function, "namespace", None) != "aten":  # It may resize what it writes.
+            self.unchecked.update(call.mutates)
+            self.trusted.difference_update(call.mutates)
+            self.fresh.difference_update(call.mutates)
+        elif not call.may_alias:
+            self.fresh.add(call.result)
 
     def _return(self) -> None:
         outputs = self.program.outputs
@@ -185,6 +192,9 @@ class _Writer:
             or (type(value) is float and math.isfinite(value))
         ):
             return repr(value)
+        return self._object(value)
+
+    def _object(self, value: Any) -> str:
         if id(value) not in self._names:
             self._names[id(value)] = f"OBJECT{len(self._names)}"
             self.objects[self._names[id(value)]] = value
@@ -204,9 +214,13 @@ def _is_bookkeeping(step: Kernel | Call) -> bool:
     return isinstance(step, Call) and step.is_bookkeeping
 
 
-def _addressed(program: Program) -> set[Buffer | Handle]:
-    """The buffers whose strides we rely on. The rest only pass between library calls."""
-    passed = [(step.args, step.kwargs) for step in program.steps if isinstance(step, Call)]
-    views = [leaf for leaf in leaves((passed, program.outputs)) if isinstance(leaf, View)]
-    in_kernels = {item for kernel in program.kernels for item in kernel.parameters}
-    return in_kernels | {view.buffer for view in views if not view.is_whole}
+def _addressed_by(step: Kernel | Call) -> Iterable[Buffer | Handle]:
+    if isinstance(step, Kernel):
+        return step.parameters
+    if step.function is aten.as_strided.default:
+        return step.reads
+    return () if step.is_bookkeeping else _viewed_in((step.args, step.kwargs))
+
+
+def _viewed_in(tree: Any) -> list[Buffer]:
+    return [leaf.buffer for leaf in leaves(tree) if isinstance(leaf, View) and not leaf.is_whole]

@@ -118,6 +118,7 @@ def load(plan: Plan, built: Sequence[Sequence[Built]], targets: Targets, mode: s
         "ALIAS": tensors.alias,
         "CONFORM": tensors.conform,
         "REINTERPRET": private.reinterpret,
+        "REQUIRE_STORAGE": tensors.require_storage,
         "math": math,
         "torch": torch,
     }

@@ -14,6 +14,7 @@ from firesteel.targets.target import Allocate
 Sizes = Sequence[int]
 
 HUGE_PAGE = 1 << 21
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 _madvise = None
 if hasattr(mmap, "MADV_HUGEPAGE"):
     _signature = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
@@ -47,25 +48,72 @@ def alias(tensor: torch.Tensor, sizes: Sizes, strides: Sizes, offset: int) -> to
     return tensor.as_strided(sizes, strides, tensor.storage_offset() + offset).detach()
 
 
-def conform(tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype) -> torch.Tensor:
-    """The tensor as tracing described it. Fake tensors are sometimes wrong about strides."""
+class FreedStorage(RuntimeError):
+    """The program's own error. Eager mode would read outside the tensor's memory."""
+
+
+def conform(
+    tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """The tensor as tracing described it, copied if need be. Fake tensors are sometimes wrong
+    about strides, and a gradient, a hook or a custom op can give any kind of tensor."""
     if tensor.shape != sizes:
-        problem = f"an op gave the shape {list(tensor.shape)}, but was traced as {list(sizes)}"
+        problem = f"a tensor has the shape {list(tensor.shape)}, but was traced as {list(sizes)}"
         raise CompilerError("launching", problem)
-    return with_strides(tensor.to(dtype), strides)
+    is_alike = tensor.dtype is dtype and tensor.device == device and is_addressable(tensor)
+    if is_alike and has_strides(tensor, strides):
+        return tensor
+    require_storage(tensor)
+    dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
+    return _copy(dense, strides, dtype, device)
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether its values are just what its memory holds."""
+    return has_memory(tensor) and not tensor.is_neg()
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    is_ordinary = type(tensor).__torch_dispatch__ is _NO_DISPATCH and tensor.layout is torch.strided
+    return is_ordinary and not private.is_zero_tensor(tensor)
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Offloading and sharding free a tensor's storage by resizing it, and leave its sizes."""
+    if not has_memory(tensor) or tensor.is_nested or not tensor.numel():
+        return False
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return tensor.untyped_storage().nbytes() < start + span_bytes(tensor)
+
+
+def require_storage(tensor: torch.Tensor) -> None:
+    if is_freed(tensor):
+        raise FreedStorage(
+            f"compiled code needs a tensor of shape {list(tensor.shape)} whose storage was resized "
+            f"to {tensor.untyped_storage().nbytes()} bytes. A backward pass may need any input of "
+            "its forward pass: restore the storage before it, or pass a clone."
+        )
 
 
 def with_strides(tensor: torch.Tensor, strides: Sizes) -> torch.Tensor:
     """The tensor, or a copy of it, with these strides."""
     if has_strides(tensor, strides):
         return tensor
+    return _copy(tensor, strides, tensor.dtype, tensor.device)
+
+
+def _copy(
+    tensor: torch.Tensor, strides: Sizes, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
     # A stride of zero repeats one element, and only that one may be written.
     distinct = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-    return distinct.new_empty_strided(distinct.shape, strides).copy_(distinct).expand(tensor.shape)
+    copy = torch.empty_strided(distinct.shape, strides, dtype=dtype, device=device)
+    return copy.copy_(distinct).expand(tensor.shape)
 
 
 def has_strides(tensor: torch.Tensor, strides: Sizes) -> bool:
-    return tensor.numel() == 0 or same_strides(tensor.shape, tensor.stride(), strides)
+    own = tensor.stride()
+    return own == strides or tensor.numel() == 0 or same_strides(tensor.shape, own, strides)
 
 
 def span_bytes(tensor: torch.Tensor) -> int:

@@ -45,6 +45,7 @@ class Profile:
     on_host: tuple[int, ...]  # numbers and CPU tensors, whose values a recording bakes in
     written: tuple[int, ...]  # the GPU inputs whose memory the program changes
     reshaped: tuple[int, ...]  # the tensors whose sizes or strides can differ between calls
+    unguarded: tuple[int, ...]  # the tensors that can be of any kind
     aliases: dict[int, int]  # the outputs that are views of inputs
     launches: int
     scratch_bytes: int
@@ -78,6 +79,7 @@ def profile_of(program: Program, trusts_inputs: bool) -> Profile | None:
         on_host=tuple(n for n, item in inputs.items() if not _is_on_gpu(item)),
         written=tuple(n for n in on_gpu if inputs[n].storage in written),
         reshaped=tuple(n for n, item in tensors.items() if not trusts_inputs or symbols_in(item)),
+        unguarded=() if trusts_inputs else tuple(tensors),
         aliases=aliases,
         launches=sum(_is_launch(step) for step in program.steps),
         scratch_bytes=_scratch_bytes(program),

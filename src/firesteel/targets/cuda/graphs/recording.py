@@ -96,13 +96,13 @@ class Recording:
         else:
             self._makers.append(tensor.clone)
 
-    def moved(self, inputs: list[Any]) -> list[int]:
-        """The inputs that are no longer where the graph reads them."""
+    def fits(self, inputs: list[Any]) -> bool:
+        """Whether each input is where the graph reads it, or else can be copied there."""
         addresses = [inputs[position].data_ptr() for position in self._pinned]
-        if addresses == self._addresses:
-            return []
-        pairs = zip(self._pinned, addresses, self._addresses, strict=True)
-        return [position for position, now, then in pairs if now != then]
+        return addresses == self._addresses and all(
+            inputs[n].is_cuda and inputs[n].untyped_storage().nbytes() >= size
+            for n, _, size in self._staged
+        )
 
     def replay(self, inputs: list[Any]) -> list[Any]:
         held = inputs + [make() for make in self._makers]

@@ -19,7 +19,7 @@ from firesteel.targets.cuda.graphs import arena
 from firesteel.targets.cuda.graphs.profile import Profile
 from firesteel.targets.cuda.graphs.recording import NUMBERS, Recording
 from firesteel.targets.target import Launch, Run
-from firesteel.targets.tensors import span_bytes
+from firesteel.targets.tensors import is_addressable, is_freed, span_bytes
 
 _FEWEST_LAUNCHES = 6  # a replay, with its copies, costs the host about this many
 _MOST_SCRATCH_BYTES = 512 << 20
@@ -79,7 +79,7 @@ class Replayer:
         key = self._key(inputs)
         case = self._cases.get(key)
         recording = case and case.recording
-        if recording and not recording.moved(inputs):
+        if recording and recording.fits(inputs):
             return recording.replay(inputs)
         if key is None or not self._recordings_left or not self._deciding.acquire(blocking=False):
             return self._run(inputs)
@@ -96,7 +96,9 @@ class Replayer:
         if is_watched or (profile.is_random and stream) or torch.cuda.is_current_stream_capturing():
             return None
         values = [_value(inputs[position]) for position in profile.on_host]
-        if None in values:
+        if None in values or not all(
+            map(is_addressable, map(inputs.__getitem__, profile.unguarded))
+        ):
             return None
         return (
             stream,
@@ -109,6 +111,9 @@ class Replayer:
     def _advance(self, key: Any, case: _Case | None, inputs: list[Any]) -> Sequence[Any]:
         if case and case.calls_to_skip:
             case.calls_to_skip -= 1
+            return self._run(inputs)
+        on_gpu = [inputs[position] for position in self._profile.on_gpu]
+        if any(tensor.get_device() != self._device or is_freed(tensor) for tensor in on_gpu):
             return self._run(inputs)
         addresses = {position: inputs[position].data_ptr() for position in self._profile.on_gpu}
         if case is None:
@@ -173,5 +178,7 @@ def _value(item: Any) -> Hashable:
     if type(item) not in (torch.Tensor, torch.nn.Parameter) or item.layout is not torch.strided:
         return None
     if not item.is_cpu or item.is_complex() or span_bytes(item) > _LARGEST_HOST_BYTES:
+        return None
+    if not is_addressable(item) or is_freed(item):
         return None
     return ctypes.string_at(item.data_ptr(), span_bytes(item)) if item.numel() else b""
