@@ -177,3 +177,42 @@ def test_a_running_total_in_float64_goes_on_growing(compile):
     total = torch.tensor(2.0, dtype=torch.float64)
     step = compile(lambda total, x: (total.add_(1), x + 1)[1])
     return [(step(total, torch.arange(4.0)), total.item()) for _ in range(3)]
+
+
+BORROWERS = {
+    "numpy": lambda memory: torch.from_numpy(memory.numpy()),
+    "dlpack": torch.from_dlpack,
+    "buffer": lambda memory: torch.frombuffer(memory.numpy(), dtype=memory.dtype),
+}
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("borrow", BORROWERS.values(), ids=BORROWERS)
+def test_two_storages_over_one_memory(borrow, late):
+    def bump(target, source, other):
+        target += 1
+        return source * 2, other.sin()
+
+    def program(compile):
+        compiled, memory, other = compile(bump), torch.randn(12), torch.randn(3)
+        starts = [6] * late + [2]
+        return [compiled(borrow(memory[:5]), borrow(memory[n : n + 5]), other) for n in starts]
+
+    compare(program, rules=["late_overlap" if late else "overlapping_inputs"])
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_write_to_one_of_some_overlapping_windows(given):
+    def windows(signal):
+        return signal.as_strided((4, 3), (1, 1))
+
+    def bump(signal, other):
+        frames = signal if given else windows(signal)
+        frames[0] += 1
+        return frames * 2, other.sin()
+
+    def program(compile):
+        signal = torch.randn(6)
+        return compile(bump)(windows(signal) if given else signal, torch.randn(3)), signal
+
+    compare(program, rules=["spread_write"])

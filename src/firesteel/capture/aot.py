@@ -17,6 +17,8 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from firesteel.capture.decompositions import decompositions
+from firesteel.capture.determinism import fill_empty_tensors
+from firesteel.capture.in_place import write_in_place
 from firesteel.capture.nodes import GraphFunction, example_of, placeholders_of
 from firesteel.capture.partition import partition
 from firesteel.capture.tensors import MemoryOrder, tensors_in
@@ -39,6 +41,8 @@ def compile_with_autograd(
 
     def compiler(role: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, _inputs: Sequence[Any]) -> Run:
+            write_in_place(graph)
+            fill_empty_tensors(graph)
             return boxed(compile_aten(graph, role), role)
 
         return disable(compile_graph) if role == "backward" else compile_graph
@@ -67,9 +71,15 @@ def boxed(run: Run, role: str) -> Run:
     def call(inputs: list[Any]) -> Sequence[Any]:
         return run(inputs)
 
-    call._boxed_call = True  # type: ignore[attr-defined]
+    def call_backward(inputs: list[Any]) -> Sequence[Any]:
+        # Guards fix a forward's modes, but `.backward()` is called under any. The graph has its
+        # casts already, and autograd's own ops pass by a subclass's `__torch_function__`.
+        with torch._C._DisableAutocast(), torch._C.DisableTorchFunctionSubclass():
+            return run(inputs)
+
+    call._boxed_call = call_backward._boxed_call = True  # type: ignore[attr-defined]
     # `.backward()` may be called from code that Dynamo is watching.
-    return disable(call) if role == "backward" else call
+    return disable(call_backward) if role == "backward" else call
 
 
 def trace_again(module: GraphModule) -> dict[str, GraphModule]:

@@ -55,7 +55,7 @@ def written_inputs(module: GraphModule) -> list[int]:
 
 
 def _written_storages(module: GraphModule) -> set[int]:
-    written = [value for node in _all_calls(module) for value in _written_by(node)]
+    written = [value for node in _all_calls(module) for value in written_by(node)]
     for node in module.graph.nodes:
         # Dynamo ran the graph on these values, so their counters show any write, however spelt.
         for value in tensors_in(tree_leaves(node.meta.get("example_value"))):
@@ -73,7 +73,7 @@ def is_only_a_statistic(node: Node) -> bool:
     )
 
 
-def _written_by(node: Node) -> list[Any]:
+def written_by(node: Node) -> list[Any]:
     """Writes that need not count as one in a tensor's version."""
     arguments: list[Any] = []
     if op_name(node) in _RUNNING_STATISTICS and _updates_statistics(node):

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+from firesteel.capture.nodes import example_of, is_unpacking
 from firesteel.capture.reader import has_effects
 from firesteel.capture.tensors import MemoryOrder, storage_of
+from firesteel.compat.patching import Original
 
 aten = torch.ops.aten
 
@@ -30,6 +32,19 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     _separate_gradients(backward)
     return forward, backward
+
+
+def save_unrepeatable_results(
+    choose: Original, joint: fx.Graph, roles: Any, *args: Any, **more: Any
+) -> list[fx.Node]:
+    """What backward has no use for is dropped later. A checkpoint replays its own draws."""
+    saved = dict.fromkeys(choose(joint, roles, *args, **more))
+    for node in roles.required_fw_nodes:
+        is_pinned = node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+        if is_pinned or (has_effects(node.target) and not must_recompute(node)):
+            results = [node, *filter(is_unpacking, node.users)]
+            saved.update({each: None for each in results if torch.is_tensor(example_of(each))})
+    return list(saved)
 
 
 def _separate_gradients(backward: fx.GraphModule) -> None:

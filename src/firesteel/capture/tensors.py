@@ -41,6 +41,17 @@ class MemoryOrder:
         return list(self.order) == sorted(self.order, key=lambda dim: (dim == 1, dim))
 
 
+def repeats(value: object) -> bool:
+    """Whether two elements may lie at one address, at the first call."""
+    reach = 0
+    for dim in reversed(MemoryOrder.of(value).order):
+        size, stride = _hint(value.size(dim)), _hint(value.stride(dim))  # type: ignore[attr-defined]
+        if stride <= reach:
+            return True
+        reach += (size - 1) * stride
+    return False
+
+
 def _hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint
 

@@ -113,6 +113,10 @@ PATCHES = (
           "torch._dynamo.symbolic_convert:get_funcname(filename, lineno)",
           "To name a function in a log line its whole file is tokenized, even with logs off.",
           since=(2, 11)),
+    Patch(Scope.CAPTURE, "semantics.overrides:leave_first_call_unwatched",
+          f"{_AOT}.runtime_wrappers:_FirstInvocationContext.__init__(self)",
+          "A check of custom ops watches every op of a first call, and refuses any subclass.",
+          since=(2, 11)),
     Patch(Scope.BREAKS, "semantics.graph_breaks:at_custom_gradients",
           f"{_VARIABLES}AutogradFunctionVariable.call_apply{_CALL}",
           "An autograd.Function loses its own rules under a transform, and gets zeros for None.",
@@ -149,6 +153,12 @@ PATCHES = (
           "torch.fx:Node.is_impure(self, impure_random)",
           "The check that raises the errors of cholesky and its kin is dropped as dead code.",
           upstream=182965, until=(2, 12)),
+    Patch(Scope.AUTOGRAD, "capture.in_place:slice_only_from_the_start",
+          "torch._higher_order_ops.auto_functionalize:try_use_slice(base, tensor)",
+          "A custom op writes to another slice of an input that lies inside a larger tensor."),
+    Patch(Scope.AUTOGRAD, "capture.partition:save_unrepeatable_results",
+          "torch._functorch.partitioners:choose_saved_values_set(joint_graph, node_info, ...)",
+          "To meet a memory budget, backward draws a dropout mask anew, or reads a changed input."),
     Patch(Scope.OWN_AUTOGRAD, "capture.decompositions:upsample_by_repeating",
           "torch._decomp.decompositions:_upsample_nearest(input, output_size, scales, exact)",
           "Upsampling is traced as indexing, whose gradient is a slow scatter and not a sum."),
@@ -165,6 +175,8 @@ PATCHES = (
 SETTINGS: dict[Scope, dict[str, object]] = {
     Scope.CAPTURE: {
         "dynamo.skip_nnmodule_hook_guards": False,  # a hook that is added later must take effect
+        # or a weight whose `.data` is replaced is still taken to have its old type and layout
+        "dynamo.skip_tensor_guards_with_matching_dict_tags": False,
         "dynamo.suppress_errors": False,  # a fault must reach us
         "dynamo.record_runtime_overhead": False,  # a profiler's mark, which costs every call
         # Left whole, a nested region would be a library call. Equal kernels build once anyway.

@@ -23,6 +23,8 @@ from firesteel.contain.splitter import CompileGraph, Piece, Splitter, has_work
 from firesteel.contain.verify import Verifier, WrongResult, coarsest_epsilon
 from firesteel.reporting.records import GraphBreak
 from firesteel.semantics.graph_rewrites import keep_eager_strides, repeat_views_last
+from firesteel.semantics.held_tensors import guard_held_tensors
+from firesteel.semantics.overrides import without_overrides
 from firesteel.semantics.rules import CUT, EagerRule
 
 # A piece that fails although its trial passed is searched again, this many times at most.
@@ -50,6 +52,10 @@ class GraphRecovery:
     depth: int = 0
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
+        guard_held_tensors(module)
+        return without_overrides(self._compile_by_the_rules(module, inputs), inputs)
+
+    def _compile_by_the_rules(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
         journal = self.reporter.journal
         if torch._C._are_functorch_transforms_active():
             EagerRule.FUNCTORCH.fire(journal, *whole_graph(module))

@@ -6,8 +6,10 @@ import torch
 from torch.fx import Node
 from torch.nn.parallel import DistributedDataParallel
 
-from firesteel.capture.nodes import example_of, is_unpacking, needs_gradient
-from firesteel.semantics.mistraced_ops import Inputs, Ops
+from firesteel.capture.effects import is_custom_op, written_by
+from firesteel.capture.nodes import example_of, is_unpacking, needs_gradient, placeholders_of
+from firesteel.capture.tensors import storage_of
+from firesteel.semantics.mistraced_ops import Inputs, Ops, target_of
 
 
 def uses_of_results(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
@@ -33,6 +35,19 @@ def _carries_gradient(source: Node, user: Node) -> bool:
     if example_of(user) is None:  # an assignment to a part of its first argument
         return bool(user.args) and user.args[0] is not source
     return needs_gradient(user) and example_of(user) is not example_of(source)
+
+
+def custom_writes(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
+    """Once an input is written to, its traced value lives in other memory until the graph ends."""
+    given = {storage_of(example_of(node)) for node in placeholders_of(ops[0].graph)} - {None}
+    moved: dict[int | None, int] = {}  # by the position of the last write
+    for position, node in enumerate(ops):
+        if is_custom_op(node.target):
+            if not moved.keys().isdisjoint(map(storage_of, written_by(node))):
+                yield ops[max(moved.values()) + 1]  # before any view of it is taken for the op
+                moved.clear()
+        elif (target := target_of(node)) and (storage := storage_of(example_of(target))) in given:
+            moved[storage] = position
 
 
 def starts_of_buckets(ops: Ops, _inputs: Inputs) -> Iterator[Node]:

@@ -1,8 +1,6 @@
 """Finds the ops that AOTAutograd would give another meaning, for the table in `rules.py`."""
 
-import math
 import operator
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 
 from firesteel.capture.effects import written_inputs
 from firesteel.capture.nodes import example_of, needs_gradient, placeholders_of
-from firesteel.capture.tensors import MemoryOrder, is_plain, storage_of, tensors_in
+from firesteel.capture.tensors import MemoryOrder, repeats, storage_of, tensors_in
 from firesteel.semantics.aten_ops import has_tag, op_behind, ops_named, takes, writes_first_argument
-from firesteel.targets.tensors import span_bytes
+from firesteel.semantics.shared_memory import overlapping
 
 Ops = Sequence[Node]
 Inputs = Sequence[Any]
@@ -69,17 +67,29 @@ def two_histories(ops: Ops, _inputs: Inputs) -> list[Node]:
 
 def on_spread_writes(ops: Ops, _inputs: Inputs) -> list[Node]:
     """Traced, a write through `unfold` zeroes what lies between the windows. One through `expand`
-    adds the difference, which rounds, and makes NaN of an infinity."""
+    adds the difference, which rounds, and makes NaN of an infinity. And wherever elements overlap,
+    a write to one does not show in the others."""
     views: set[Node] = set()
     written: list[Node] = []
     for node in ops[0].graph.nodes:
         op, viewed = op_behind(node.target), views.intersection(node.all_input_nodes)
-        if viewed and (op in _WRITING or writes_first_argument(op)):
-            written += viewed.intersection(node.all_input_nodes[:1])
+        if viewed and (target := target_of(node)) in viewed:
+            written.append(target)
         sources = node.all_input_nodes[:1] if op in _SPREADING else viewed
-        if any(_memories_of(source) & _memories_of(node) for source in sources):
+        is_spread = (node.op == "placeholder" or op is aten.as_strided) and repeats(
+            example_of(node)
+        )
+        if is_spread or any(_memories_of(source) & _memories_of(node) for source in sources):
             views.add(node)
     return _on_memory_of(ops, written)
+
+
+def target_of(node: Node) -> Any:
+    """The node that an op of torch writes to, if any."""
+    op = op_behind(node.target)
+    if op in _WRITING or writes_first_argument(op):
+        return next(iter(node.all_input_nodes), None)
+    return next(iter(tree_leaves(node.kwargs.get("out"))), None)
 
 
 def random_fills(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
@@ -144,25 +154,6 @@ def _on_memory_of(ops: Ops, nodes: Iterable[Node]) -> list[Node]:
     ]
 
 
-def overlapping(inputs: Sequence[Any], written: Sequence[int]) -> set[int]:
-    """The inputs that may share an element with another, where one of the two is written."""
-    is_written = set(written)
-    watched = {storage_of(inputs[index]) for index in written}
-    sharers: dict[int | None, list[int]] = defaultdict(list)
-    for index, storage in enumerate(map(storage_of, inputs)):
-        if storage in watched:
-            sharers[storage].append(index)
-    found = set()
-    for group in (group for group in sharers.values() if len(group) > 1):
-        unfinished: list[tuple[float, int]] = []
-        for start, stop, index in sorted((*_extent(inputs[index]), index) for index in group):
-            unfinished = [(end, other) for end, other in unfinished if end > start]
-            if stop > start and any({index, other} & is_written for _, other in unfinished):
-                found.add(index)
-            unfinished.append((stop, index))
-    return found
-
-
 def _memory_of(node: Node) -> int | None:
     return storage_of(example_of(node))
 
@@ -175,11 +166,3 @@ def _memories_of(node: Node) -> set[int | None]:
 def _may_write(node: Node) -> bool:
     result = example_of(node)
     return result is None or any(result is example_of(source) for source in node.all_input_nodes)
-
-
-def _extent(tensor: torch.Tensor) -> tuple[float, float]:
-    """The tensor's first byte in its storage, and the one after its last."""
-    if not is_plain(tensor):
-        return 0, math.inf
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    return start, start + span_bytes(tensor)

@@ -29,6 +29,7 @@ class EagerRule(Enum):
     MARGIN_LOSS = EAGER_OPS, "Traced, this loss makes NaN of an infinity", ops.margin_losses
     RETURNED_VIEW = EAGER_OPS, "With symbolic sizes, a view of a written input is mistraced"
     RESULT_IN_USE = CUT, "A result's hooks must see the gradient of its use", cuts.uses_of_results
+    CUSTOM_WRITE = CUT, "A custom op must get a changed input's own memory", cuts.custom_writes
     GRADIENT_BUCKET = CUT, "DDP sends a bucket while the next is computed", cuts.starts_of_buckets
     TRANSFORMED_FUNCTION = BREAK, "Under a transform, an autograd.Function needs its own rules"
     UNUSED_GRADIENTS = BREAK, "An autograd.Function asks to see None for unused results"

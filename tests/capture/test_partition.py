@@ -1,0 +1,68 @@
+"""Whatever the memory budget, backward sees the numbers that forward had."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tests.programs import compare
+
+BUDGETS = [
+    {"activation_memory_budget": 0.0},
+    {"activation_memory_budget": 0.05},
+    {"aggressive_recomputation": True},
+]
+
+
+@torch.library.custom_op("firesteel_tests::untagged_noise", mutates_args=())
+def untagged_noise(like: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(like)
+
+
+untagged_noise.register_fake(torch.empty_like)
+
+
+def noisy(x):
+    x = F.dropout(x.square(), 0.5) * torch.rand(x.shape, device=x.device)
+    x = x.sin() * torch.bernoulli(x.detach().sigmoid()) * torch.randint_like(x, 5)
+    return x.cos() * untagged_noise(x.detach())
+
+
+def trained(function, device):
+    def program(compile):
+        x = torch.randn(8, 32, device=device, requires_grad=True)
+        result = compile(function)(x)
+        return result, torch.autograd.grad(result.sum(), x), torch.rand(2, device=device)
+
+    return program
+
+
+@pytest.mark.parametrize("budget", BUDGETS, ids=str)
+def test_random_numbers_are_not_drawn_again(budget, device):
+    with torch._functorch.config.patch(budget):
+        needs = ["save_unrepeatable_results"] * (budget is BUDGETS[0])
+        compare(trained(noisy, device), needs=needs)
+
+
+def test_a_checkpoint_still_draws_its_own_again(device):
+    def checkpointed(x):
+        return checkpoint(lambda x: F.dropout(x.sin(), 0.5).cos(), x, use_reentrant=False)
+
+    with torch._functorch.config.patch(BUDGETS[0]):
+        compare(trained(checkpointed, device))
+
+
+@pytest.mark.parametrize("budget", BUDGETS, ids=str)
+def test_a_buffer_is_not_read_again_after_its_update(budget, device):
+    def program(compile):
+        queue = torch.randn(8, 32, device=device)
+
+        def step(x):
+            result = (x * queue.exp()).sin()
+            queue.copy_(x.detach())
+            return result
+
+        return trained(step, device)(compile)
+
+    with torch._functorch.config.patch(budget):
+        compare(program)
