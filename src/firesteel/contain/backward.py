@@ -22,6 +22,7 @@ from firesteel.capture.nodes import example_of, placeholders_of, results_of
 from firesteel.capture.tensors import is_plain, tensors_in
 from firesteel.contain.errors import OUT_OF_MEMORY
 from firesteel.contain.faults import Captured
+from firesteel.contain.signals import is_from_a_handler
 from firesteel.contain.snapshot import (
     RandomState,
     Snapshot,
@@ -29,6 +30,7 @@ from firesteel.contain.snapshot import (
     has_saving_hooks,
     is_affordable,
 )
+from firesteel.targets.tensors import FreedStorage, is_freed
 
 Gradients = list[torch.Tensor | None]
 
@@ -86,7 +88,7 @@ class EagerBackward:
             replay.random_state = partial(RandomState, accelerators_of(inputs))
         call = replay.remember(inputs, results, before.random)
         call.spares = dict(before.values)
-        spared = [index for index in replay._versioned if not _is_large_weight(inputs[index])]
+        spared = [index for index in replay._versioned if _gets_a_spare(inputs[index])]
         if not has_saving_hooks() and is_affordable(inputs[index] for index in spared):
             for index in spared:
                 spare = inputs[index].detach().clone()
@@ -148,7 +150,9 @@ class EagerBackward:
         except OUT_OF_MEMORY:
             raise
         except Exception as error:
-            if call is None or (replayed := self._replay_after(error, call, gradients)) is None:
+            if call is None or is_from_a_handler(error):
+                raise
+            if (replayed := self._replay_after(error, call, gradients)) is None:
                 raise
             return tuple(replayed)
         if unused and call is not None:
@@ -161,7 +165,7 @@ class EagerBackward:
         # Compiled code may have saved an input or a result that eager mode has no need of.
         is_overwritten = "modified by an inplace operation" in str(error)
         replayed = self._replay(call, gradients, is_overwritten)
-        if replayed is not None and is_overwritten:
+        if replayed is not None and (is_overwritten or isinstance(error, FreedStorage)):
             self._forward.backward_unsuitable(error)
         elif replayed is not None and not any(map(_is_batched, tensors_in(gradients))):
             self._forward.backward_failed(error, self._inputs_of(call) or ())
@@ -221,7 +225,7 @@ class EagerBackward:
             return None
         spares = call.spares or {}
         for index, version in zip(self._versioned, call.versions, strict=True):
-            if inputs[index]._version != version:
+            if inputs[index]._version != version or is_freed(inputs[index]):
                 if index not in spares or (inputs[index].requires_grad and torch.is_grad_enabled()):
                     return None
                 inputs[index] = spares[index]
@@ -260,10 +264,11 @@ class EagerBackward:
         return [by_position.get(position) for position in range(self._gradient_count)]
 
 
-def _is_large_weight(tensor: torch.Tensor) -> bool:
-    """Such an input gets no spare copy. Eager mode nearly always saves it as it is, and so would
-    not allow it to be overwritten before backward either."""
-    return isinstance(tensor, torch.nn.Parameter) and tensor.numel() > _LARGEST_SPARED_WEIGHT
+def _gets_a_spare(tensor: torch.Tensor) -> bool:
+    """Eager mode nearly always saves a large weight as it is, and so would not allow it to be
+    overwritten before backward either."""
+    is_large = isinstance(tensor, torch.nn.Parameter) and tensor.numel() > _LARGEST_SPARED_WEIGHT
+    return not is_large and not is_freed(tensor)
 
 
 def _sources_of_gradients(node: Any, inputs: Sequence[Any]) -> dict[int, int]:

@@ -10,15 +10,16 @@ from torch.autograd import forward_ad
 from firesteel.capture.nodes import GraphFunction, example_of, placeholders_of, whole_graph
 from firesteel.capture.tensors import storage_of
 from firesteel.compat.patching import warn_of_missing
-from firesteel.compat.private import storage_address
 from firesteel.contain.backward import EagerBackward
 from firesteel.contain.errors import OUT_OF_MEMORY, must_pass
 from firesteel.contain.faults import Captured, Fault, Reporter, error_text
+from firesteel.contain.fitting import first_misfit
+from firesteel.contain.signals import passing_signals
 from firesteel.contain.snapshot import Snapshot, has_saving_hooks, is_affordable
 from firesteel.contain.verify import Verifier, coarsest_epsilon
 from firesteel.ir.origin import CompilerError
-from firesteel.semantics.mistraced_ops import overlapping
 from firesteel.semantics.rules import EagerRule
+from firesteel.semantics.shared_memory import are_apart, overlapping
 
 # Gives a function to use from now on, or None if eager mode fails on these inputs as well.
 Mend = Callable[[Exception, Sequence[Any]], GraphFunction | None]
@@ -69,8 +70,12 @@ class GuardedCall:
         self._replace(failure, inputs)
         return (self._detour or self._run_eagerly)(*inputs)
 
+    @passing_signals()
     def _run_first(self, *inputs: Any) -> Sequence[Any]:
         """Nearly every fault shows at once, so this call keeps a way back."""
+        if misfit := first_misfit(placeholders_of(self.graph.module.graph), inputs):
+            self._give_up("capture", TypeError(misfit))
+            return self._run_eagerly(*inputs)
         self._detour = None
         if self._repeatable and self._reporter.settings.verify:
             self._verify(inputs)
@@ -111,7 +116,7 @@ class GuardedCall:
 
     def _replace(self, error: Exception, inputs: Sequence[Any]) -> None:
         try:
-            with self.graph.modes.entered():
+            with self.graph.modes.entered(), passing_signals():
                 self._detour = self._mend(error, inputs) or self._detour
         except Exception as second_error:
             if must_pass(second_error, self._reporter):
@@ -155,5 +160,5 @@ class GuardedCall:
 
     def _has_overlap(self, inputs: Sequence[Any]) -> bool:
         """Dynamo's guards do not notice inputs that begin to overlap on a later call."""
-        storages = set(map(storage_address, compress(inputs, self._stored)))
-        return len(storages) < self._stored_count and bool(overlapping(inputs, self._written))
+        tensors = compress(inputs, self._stored)
+        return not are_apart(list(tensors)) and bool(overlapping(inputs, self._written))

@@ -12,8 +12,10 @@ from firesteel.capture.effects import namespace_of
 from firesteel.capture.nodes import SCALARS
 from firesteel.capture.tensors import tensors_in
 from firesteel.contain.faults import FallbackWarning, Reporter
+from firesteel.contain.signals import is_from_a_handler
 from firesteel.contain.snapshot import without_trace
 from firesteel.ir.origin import CompilerError
+from firesteel.targets.tensors import FreedStorage
 
 # Dynamo and checkpoints steer with exceptions. The warning is raised only if the user asks.
 _DELIBERATE = (RestartAnalysis, SkipFrame, _StopRecomputationError, FallbackWarning)
@@ -23,7 +25,9 @@ OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 def must_pass(error: BaseException, reporter: Reporter) -> bool:
     """Whether containment has to let this error through."""
     is_reported = reporter.settings.strict and isinstance(error, CompilerError)
-    return is_reported or isinstance(error, _DELIBERATE)
+    return (
+        is_reported or isinstance(error, (*_DELIBERATE, FreedStorage)) or is_from_a_handler(error)
+    )
 
 
 def eager_fails_too(node: Node, args: Any, kwargs: Any) -> bool:

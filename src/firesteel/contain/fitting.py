@@ -59,6 +59,18 @@ def with_traced_strides(
     return fitted
 
 
+def first_misfit(nodes: Sequence[Node], values: Sequence[Any]) -> str | None:
+    """Dynamo does not guard the tensors that it makes itself, and can make them otherwise."""
+    for node, value in zip(nodes, values, strict=True):
+        if torch.is_tensor(example := example_of(node)) and torch.is_tensor(value):
+            traced, given = (
+                (each.dtype, each.dim(), each.device.type) for each in (example, value)
+            )
+            if traced != given:
+                return f"the type, rank and device of {node.name} are {given}, and not {traced}"
+    return None
+
+
 class FittedPiece:
     """Stands in for Dynamo's guards, which know nothing of what passes between pieces.
 

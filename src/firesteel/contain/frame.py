@@ -29,6 +29,7 @@ from firesteel.compat.patches import RELEASE, Scope
 from firesteel.compat.patching import Original
 from firesteel.contain.errors import eager_fails_too, must_pass
 from firesteel.contain.faults import Fault, Reporter
+from firesteel.contain.signals import passing_signals
 from firesteel.contain.snapshot import has_saving_hooks
 from firesteel.ir.origin import Origin
 from firesteel.semantics.checkpoints import prefer_older_code
@@ -138,6 +139,7 @@ class FrameRecovery:
         journal = self.reporter.journal
         observer = Observer(journal, self.code)
         with (
+            passing_signals(),
             compile_lock,
             journal.timed("capture"),
             quietly(),

@@ -30,6 +30,7 @@ from firesteel.contain.errors import OUT_OF_MEMORY, must_pass
 from firesteel.contain.faults import COMPILED_ANEW, Fault, Reporter
 from firesteel.contain.fitting import with_traced_strides
 from firesteel.contain.search import first_culprit
+from firesteel.contain.signals import passing_signals
 from firesteel.contain.snapshot import Snapshot, copies_of, is_affordable, without_trace
 from firesteel.contain.verify import Verifier, WrongResult, coarsest_epsilon
 from firesteel.driver.artifact import Artifact, SavedLayouts
@@ -80,7 +81,8 @@ class GuardedArtifact:
         self._blamed: list[tuple[Origin, ...]] = []
         self._state = State.FIRST_CALL
         self._untried: Artifact | None = None  # It holds every kernel's source, so not for long.
-        self._start(cached)
+        with passing_signals():  # A backward graph is compiled outside any frame's capture.
+            self._start(cached)
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
         if self._state is State.FIRST_CALL:
@@ -89,6 +91,7 @@ class GuardedArtifact:
             return self._run_or_mend(inputs, None)
         return self._run_with_no_way_back(inputs)
 
+    @passing_signals()
     def _run_first(self, inputs: list[Any]) -> Sequence[Any]:
         written, is_repeatable = self._effects.written, self._effects.is_repeatable
         if is_repeatable and self._reporter.settings.verify:
@@ -131,8 +134,9 @@ class GuardedArtifact:
             with without_trace(inputs):
                 run(copies_of(inputs))
 
-        self._blame("launching", failure, launch, inputs)
-        self._start()
+        with passing_signals():
+            self._blame("launching", failure, launch, inputs)
+            self._start()
         return self._run_or_mend(inputs, snapshot)
 
     def _is_ours(self, error: Exception, inputs: list[Any], snapshot: Snapshot | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from firesteel.capture.tensors import is_plain, tensors_in
+from firesteel.targets.tensors import is_freed
 
 # A spare copy kept in case of a fault must not be what runs the job out of memory.
 SPARE_BYTES = 2**30
@@ -95,7 +96,8 @@ class Snapshot:
 
     def __init__(self, inputs: Sequence[Any], written: Iterable[int]) -> None:
         self.random = RandomState(accelerators_of(inputs))
-        self.values = {index: inputs[index].detach().clone() for index in written}
+        kept = [index for index in written if not is_freed(inputs[index])]
+        self.values = {index: inputs[index].detach().clone() for index in kept}
 
     def restore(self, inputs: Sequence[Any]) -> None:
         self.random.restore()
