@@ -1,4 +1,4 @@
-"""Whatever autograd, a hook, a custom op or the caller hands over, a kernel gets what it assumes."""
+"""Whatever autograd, a hook, a custom op or the caller gives, a kernel gets what it assumes."""
 
 import pytest
 import torch

@@ -84,7 +84,8 @@ def upsample_by_repeating(
 ) -> torch.Tensor:
     factors = list(map(_whole_factor, x.shape[2:], sizes, scales))
     if None in factors or not x.is_floating_point() or (x.is_cuda and x.shape[1] < 4):
-        return original(x, sizes, scales, exact)
+        result = original(x, sizes, scales, exact)  # It gives only an image eager's layout.
+        return result if x.dim() == 4 else result.contiguous(memory_format=suggest_memory_format(x))
     spread, repeated = x, list(x.shape[:2])
     for position, factor in enumerate(factors):
         spread = spread.unsqueeze(3 + 2 * position)

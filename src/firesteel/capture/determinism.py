@@ -21,13 +21,12 @@ def fill_empty_tensors(module: GraphModule) -> None:
     if not (fills and torch.are_deterministic_algorithms_enabled()):
         return
     for node in calls_of(module.graph):
-        # A complex tensor is made by ATen, which fills it.
-        if getattr(node.target, "overloadpacket", None) in _EMPTY:
-            if not (dtype := example_of(node).dtype).is_complex:
-                with module.graph.inserting_before(node):
-                    empty = module.graph.node_copy(node)
-                node.target, node.kwargs = aten.fill.Scalar, {}
-                node.args = (empty, _filler(dtype))
+        is_empty = getattr(node.target, "overloadpacket", None) in _EMPTY
+        if is_empty and not example_of(node).is_complex():  # ATen makes those, and fills them.
+            with module.graph.inserting_before(node):
+                empty = module.graph.node_copy(node)
+            node.target, node.kwargs = aten.fill.Scalar, {}
+            node.args = (empty, _filler(example_of(node).dtype))
     module.recompile()
 
 

@@ -1,8 +1,11 @@
 """Changes to Dynamo's graph that mean nothing in eager mode, and spare AOTAutograd a mistake."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -12,51 +15,92 @@ from firesteel.capture.nodes import (
     example_of,
     is_scalar,
     is_unpacking,
-    op_name,
     placeholders_of,
 )
 from firesteel.capture.tensors import MemoryOrder, storage_of
-from firesteel.semantics.aten_ops import has_tag, op_behind, ops_named
+from firesteel.semantics.aten_ops import has_tag, op_behind, writes_first_argument
 
-# AOTAutograd replaces these by ops whose results are contiguous, whatever they were given.
-_LOSES_STRIDES = ops_named(
-    "tril_ triu_ scatter_add_ scatter_reduce_ index_add_ index_reduce_ masked_fill_ "
-    "masked_scatter_ cumsum_ cumprod_ addmm_ addbmm_ baddbmm_ renorm_"
-)
+aten = torch.ops.aten
+
+_NOT_VALUES = (torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded)
 
 
 def keep_eager_strides(module: GraphModule) -> None:
+    is_changed = False
     for node in calls_of(module.graph):
         first = node.args[0] if node.args else None
-        if not isinstance(first, Node):
+        if (
+            not isinstance(first, Node)
+            or not MemoryOrder.of(value := example_of(first)).is_permuted
+        ):
             continue
-        op, value = op_behind(node.target), example_of(first)
-        if node.op == "call_method" and op in _LOSES_STRIDES:
-            if MemoryOrder.of(value).is_permuted:  # A copy keeps its destination's strides.
-                changed = _call_before(node, "clone", first)
-                changed = _call_before(node, op_name(node), changed, *node.args[1:], **node.kwargs)
-                node.target, node.args, node.kwargs = "copy_", (first, changed), {}
-                module.recompile()
-        elif op is torch.ops.aten.batch_norm and _is_normalised_contiguously(value):
+        op = op_behind(node.target)
+        if _loses_strides(node, op, value):  # A copy keeps its destination's strides.
+            spare = _call_before(node, "clone", first)
+            changed = _repeat_before(node, spare)
+            changed.meta["example_value"] = example_of(spare)
+            _become(node, "copy_", first, changed)
+        elif op is aten.batch_norm and _is_normalised_contiguously(value):
             node.update_arg(0, _call_before(node, "contiguous", first))
-            module.recompile()
+        elif op is aten.roll and value.is_cpu and _is_rolled_channels_last(node, value):
+            rolled = _repeat_before(node, first)
+            _become(node, "contiguous", rolled, memory_format=suggest_memory_format(value))
+            node.meta["example_value"] = _example_of_call(node)
+        else:
+            continue
+        is_changed = True
+    if is_changed:
+        module.recompile()
+
+
+def _loses_strides(node: Node, op: Any, target: torch.Tensor) -> bool:
+    """AOTAutograd replaces a write by the op without `_`, whose result may be laid out anew."""
+    if (
+        not writes_first_argument(op)
+        or op is aten.copy_
+        or any(has_tag(op, t) for t in _NOT_VALUES)
+    ):
+        return False
+    args, kwargs = map_arg((node.args, node.kwargs), example_of)
+    with suppress(Exception), target.fake_mode, enable_python_dispatcher(), torch.no_grad():  # type: ignore[attr-defined]
+        result = getattr(aten, op.__name__.removesuffix("_"))(*args, **kwargs)
+        return MemoryOrder.of(result).order != MemoryOrder.of(target).order
+    return False
+
+
+def _is_rolled_channels_last(node: Node, x: torch.Tensor) -> bool:
+    """On a CPU, eager mode rolls along dimensions with `cat`, which keeps that layout."""
+    has_dims = len(node.args) > 2 or "dims" in node.kwargs
+    return has_dims and suggest_memory_format(x) != torch.contiguous_format
 
 
 def _is_normalised_contiguously(x: torch.Tensor) -> bool:
     """Whether eager's batch norm drops this layout, which tracing would keep."""
-    layout = MemoryOrder.of(x)
-    return layout.is_permuted and x.is_cpu and not (x.dim() > 3 and layout.is_channels_last)
+    return x.is_cpu and not (x.dim() > 3 and MemoryOrder.of(x).is_channels_last)
 
 
-def _call_before(node: Node, method: str, tensor: Node, *more: Any, **named: Any) -> Node:
+def _call_before(node: Node, method: str, tensor: Node) -> Node:
     with node.graph.inserting_before(node):
-        call = node.graph.call_method(method, (tensor, *more), named)
-    value = example_of(tensor)
-    if not method.endswith("_"):
-        with value.fake_mode:
-            value = getattr(value, method)()
-    call.meta = node.meta | {"example_value": value}
+        call = node.graph.call_method(method, (tensor,))
+    call.meta = node.meta | {"example_value": _example_of_call(call)}
     return call
+
+
+def _repeat_before(node: Node, first: Node) -> Node:
+    with node.graph.inserting_before(node):
+        repeat = node.graph.node_copy(node)
+    repeat.update_arg(0, first)
+    return repeat
+
+
+def _become(node: Node, method: str, *args: Node, **kwargs: Any) -> None:
+    node.op, node.target, node.args, node.kwargs = "call_method", method, args, kwargs
+
+
+def _example_of_call(node: Node) -> torch.Tensor:
+    value = example_of(node.all_input_nodes[0])
+    with value.fake_mode:
+        return getattr(value, str(node.target))(**node.kwargs)
 
 
 def repeat_views_last(module: GraphModule) -> int:
@@ -101,5 +145,5 @@ def repeat_views_last(module: GraphModule) -> int:
 def _can_be_repeated(node: Node) -> bool:
     has_body = any(source.op == "get_attr" for source in node.all_input_nodes)
     op = op_behind(node.target)
-    reshapes_in_place = has_tag(op, torch.Tag.inplace_view) and op is not torch.ops.aten.detach_
+    reshapes_in_place = has_tag(op, torch.Tag.inplace_view) and op is not aten.detach_
     return not has_body and not reshapes_in_place

@@ -35,6 +35,7 @@ _WRITING = (
 )
 _RESIZING = (F.interpolate, F.upsample, F.upsample_nearest, F.upsample_bilinear)
 _BLENDING_MODES = ("linear", "bilinear", "trilinear", "bicubic")
+_SCATTERS = ops_named("slice_scatter select_scatter diagonal_scatter as_strided_scatter")
 _MARGIN_LOSSES = ops_named("multi_margin_loss multilabel_margin_loss")
 
 
@@ -128,6 +129,11 @@ def fractional_resizes(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
         sizes = zip(tensors_in(values)[0].shape[2:], example_of(node).shape[2:], strict=False)
         if not all(statically_known_true(new != k * old) for old, new in sizes for k in (1, 2)):
             yield node
+
+
+def gapped_scatters(ops: Ops, _inputs: Inputs) -> list[Node]:
+    scatters = (node for node in ops if op_behind(node.target) in _SCATTERS)
+    return [n for n in scatters if not MemoryOrder.of(example_of(n.all_input_nodes[0])).is_dense]
 
 
 def margin_losses(ops: Ops, _inputs: Inputs) -> list[Node]:

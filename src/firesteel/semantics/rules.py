@@ -26,6 +26,7 @@ class EagerRule(Enum):
     UNUSED_DRAW = EAGER_OPS, "An unused random draw must move the generator", ops.unused_draws
     BYTE_RESIZE = EAGER_OPS, "Eager mode resizes bytes in fixed point", ops.byte_resizes
     FRACTIONAL_RESIZE = EAGER_OPS, "Eager mode may ignore this factor", ops.fractional_resizes
+    GAPPED_SCATTER = EAGER_OPS, "Eager mode keeps the gaps of this tensor", ops.gapped_scatters
     MARGIN_LOSS = EAGER_OPS, "Traced, this loss makes NaN of an infinity", ops.margin_losses
     RETURNED_VIEW = EAGER_OPS, "With symbolic sizes, a view of a written input is mistraced"
     RESULT_IN_USE = CUT, "A result's hooks must see the gradient of its use", cuts.uses_of_results
