@@ -10,6 +10,7 @@ import torch
 from sweeps.memory import Guarded, copies
 from sweeps.rounding import OtherRounding
 from sweeps.routes import Function
+from sweeps.surroundings import MODES, Surroundings
 
 # The relative and absolute tolerances of `torch.testing.assert_close`.
 _TOLERANCES = {
@@ -30,39 +31,42 @@ class Observation:
 
 
 def observe(
-    function: Function, inputs: Sequence[torch.Tensor], guarded: Guarded | None = None
+    function: Function,
+    inputs: Sequence[torch.Tensor],
+    around: Surroundings,
+    guarded: Guarded | None = None,
 ) -> Observation:
-    inputs = copies(inputs, guarded)
+    inputs, device = copies(inputs, guarded), inputs[0].device.type if inputs else "cpu"
     torch.default_generator.manual_seed(0)
     if any(tensor.is_cuda for tensor in inputs) or torch.cuda.is_initialized():
         torch.cuda.manual_seed(0)
-    results = function(*inputs)
+    with MODES[around.forward](device):
+        results = function(*inputs)
     tensors = {f"result {n}": tensor for n, tensor in enumerate(results)}
     tensors.update({f"input {n}": tensor for n, tensor in enumerate(inputs)})
     leaves = {n: tensor for n, tensor in enumerate(inputs) if tensor.requires_grad}
     ends = [tensor for tensor in results if tensor.requires_grad]
     if leaves and ends:
-        upstream = [_upstream(end) for end in ends]
-        found = torch.autograd.grad(ends, list(leaves.values()), upstream, materialize_grads=True)
+        ends, upstream = around.gradients(ends)
+        with MODES[around.backward](device):
+            found = torch.autograd.grad(ends, [*leaves.values()], upstream, materialize_grads=True)
         tensors.update({f"gradient {n}": each for n, each in zip(leaves, found, strict=True)})
     return Observation({name: tensor.detach() for name, tensor in tensors.items()}, len(results))
-
-
-def _upstream(end: torch.Tensor) -> torch.Tensor:
-    halves = torch.arange(end.numel(), device=end.device) * 5 % 7 - 2.5
-    return halves.reshape(end.shape).to(end.dtype)
 
 
 class Reference:
     """What eager mode makes of a function and its inputs."""
 
-    def __init__(self, function: Function, inputs: Sequence[torch.Tensor]) -> None:
-        self.function, self.inputs = function, inputs
-        self.eager = observe(function, inputs)
+    def __init__(
+        self, function: Function, inputs: Sequence[torch.Tensor], around: Surroundings | None = None
+    ) -> None:
+        self.function, self.inputs, self.around = function, inputs, around or Surroundings()
+        self.eager = observe(function, inputs, self.around)
 
     def difference(self, compiled: Function, guarded: Guarded | None = None) -> str | None:
         """The first way in which a compiled function differs. It may also raise."""
-        ours, eager = observe(compiled, self.inputs, guarded).tensors, self.eager.tensors
+        ours = observe(compiled, self.inputs, self.around, guarded).tensors
+        eager = self.eager.tensors
         for name, want in eager.items():
             if name not in ours:
                 return f"{name} is missing"
@@ -96,10 +100,11 @@ class Reference:
         observations = []
         if any(tensor.dtype in _NARROW for tensor in self.inputs):
             with suppress(Exception):  # the function may name a type of its own
-                observations.append(observe(self.function, list(map(_widened, self.inputs))))
+                wide = list(map(_widened, self.inputs))
+                observations.append(observe(self.function, wide, self.around))
         for seed in range(_OTHER_ROUNDINGS):
             with OtherRounding(seed), suppress(Exception):  # a value may leave an op's domain
-                observations.append(observe(self.function, self.inputs))
+                observations.append(observe(self.function, self.inputs, self.around))
         return observations
 
 
@@ -122,7 +127,7 @@ def _strides(tensor: torch.Tensor) -> list[int]:
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.to_dense().cpu()
+    tensor = tensor.to_dense().clone().cpu()  # A gradient may have no memory of its own.
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return tensor.double() if tensor.is_floating_point() else tensor.long()
 

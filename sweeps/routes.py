@@ -72,12 +72,12 @@ def front_end_alone(function: Function, results: int) -> Function:
     return lambda *inputs: backend(_as_graph(function, len(inputs), results), inputs)(*inputs)
 
 
-def public(function: Function, strict: bool, dynamic: bool) -> Function:
+def public(function: Function, strict: bool, dynamic: bool | None) -> Function:
     firesteel.reset()
     return firesteel.compile(function, strict=strict, dynamic=dynamic)
 
 
-def public_front_end_alone(function: Function, dynamic: bool) -> Function:
+def public_front_end_alone(function: Function, dynamic: bool | None) -> Function:
     firesteel.reset()
     return torch.compile(function, backend="aot_eager", dynamic=dynamic)
 

@@ -13,7 +13,8 @@ from sweeps.routes import Function, Work
 @dataclass(frozen=True)
 class Setup:
     public: bool = False  # through `firesteel.compile`, which symbolic sizes need
-    symbolic: bool = False
+    symbolic: bool | None = False  # None: from the second size on
+    warm: bool = False  # once more, from the cache
     vectors: str = "host"
     guarded: Guarded = Guarded()  # noqa: RUF009
     cross_builds: bool = False
@@ -26,6 +27,9 @@ def attempt(references: Sequence[Reference], setup: Setup) -> Outcome:
         if setup.public or setup.symbolic:
             compiled = routes.public(function, strict=True, dynamic=setup.symbolic)
             outcome, work = _compare(references, compiled, setup.guarded), routes.reported_work()
+            if setup.warm and outcome.status == ledger.PASSED:
+                compiled = routes.public(function, strict=True, dynamic=setup.symbolic)
+                outcome = _compare(references, compiled, setup.guarded)
         else:
             compiled = routes.direct(function, references[0].eager.results, work)
             outcome = _compare(references, compiled, setup.guarded)

@@ -5,13 +5,14 @@ import sys
 
 from sweeps import ledger
 from sweeps.programs.known import KNOWN
-from sweeps.programs.running import run, shrink
+from sweeps.programs.running import FIRST_THEMED_SEED, run, shrink
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m sweeps.programs", description=__doc__)
     ledger.add_options(parser, "programs")
-    parser.add_argument("--count", type=int, default=10_000, help="run the seeds below this")
+    parser.add_argument("--start", type=int, default=FIRST_THEMED_SEED, help="the first seed")
+    parser.add_argument("--count", type=int, default=3000)
     parser.add_argument("--shrink", type=int, nargs="+", metavar="SEED", help="print a small case")
     options = parser.parse_args()
     ledger.prepare_process(options.threads)
@@ -20,7 +21,9 @@ def main() -> int:
             program, outcome = shrink(seed, options.device)
             print(f"# seed {seed}: {outcome.status}: {outcome.detail}\n{program}\n", flush=True)
         return 0
-    seeds = [str(seed) for seed in range(options.count)[options.shard]]
+    seeds = [
+        str(seed) for seed in range(options.start, options.start + options.count)[options.shard]
+    ]
     new = [seed for seed in seeds if seed not in KNOWN]
     outcomes = ledger.sweep(new, lambda seed: run(int(seed), options.device), options).values()
     print(f"{ledger.tally(outcomes)}; {len(seeds) - len(new)} known differences were left out")

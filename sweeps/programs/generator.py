@@ -3,7 +3,7 @@
 import math
 import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -17,11 +17,17 @@ _FLOATS = (*[torch.float32] * 5, torch.float64, torch.float16, torch.bfloat16)
 _INTEGERS = (torch.int64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _LAYOUTS = ("contiguous", "contiguous", "contiguous", "permuted", "permuted", "gapped", "offset")
 _SLICES = ("1:", ":-1", "::2", "1::2", "1::3", "2:5", "-3:", ":1", "1:-1", ":8", "8:", "::5", ":")
-_FAMILIES = (
+FAMILIES = (
     *(templates.VIEWS, templates.POINTWISE, templates.CASTS),
     *(templates.REDUCTIONS, templates.MOVES, templates.UPDATES),
 )
-_WEIGHTS = (5, 5, 2, 3, 4, 4)
+WEIGHTS = (5, 5, 2, 3, 4, 4)
+_LARGE_DATA = ("far from zero", "huge")
+_FROM_A_SIZE = (
+    *("max(1, {n} // {m})", "max(1, {n} - {m})", "max(0, {n} - {m})", "min({n}, {m})"),
+    *("min({m}, {n} // 2)", "({n} + {m} - 1) // {m}", "{n} % {m}", "-({n} // -{m})"),
+    *("max(2, min({n} - 3, {m}))", "abs({n} - {m})", "{n} * {n} // ({n} + {m})", "int({n} * 0.3)"),
+)
 _MOST_ELEMENTS = 300_000
 _LARGEST_VALUE = 2000  # far from where float16 overflows, which it need not do inside a kernel
 
@@ -29,19 +35,25 @@ _LARGEST_VALUE = 2000  # far from where float16 overflows, which it need not do 
 def generate(seed: int, symbolic: bool = False) -> Program:
     """A symbolic program is called twice, with different sizes."""
     draw = random.Random(seed)
-    sizes = _sizes(draw)
+    sizes = draw_sizes(draw)
     grown = tuple(size + draw.choice((0, 2, 6, 12)) * (size > 1) for size in sizes)
-    program = Program(seed, _inputs(draw, len(sizes)), (sizes, grown) if symbolic else (sizes,))
+    program = Program(seed, draw_inputs(draw, len(sizes)), (sizes, grown) if symbolic else (sizes,))
+    weights = [weight * draw.choice((0.2, 1, 2)) for weight in WEIGHTS]
+    count = draw.randint(3, 8 if symbolic else 16)
+    return written(program, draw, (draw.choices(FAMILIES, weights)[0] for _ in range(count)))
+
+
+def written(program: Program, draw: random.Random, families: Iterable[tuple[str, ...]]) -> Program:
+    """With a statement from each family, where eager mode takes one."""
     writer = _Writer(draw, program)
-    weights = [weight * draw.choice((0.2, 1, 2)) for weight in _WEIGHTS]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        for _ in range(draw.randint(3, 8 if symbolic else 16)):
-            writer.add(draw.choices(_FAMILIES, weights)[0])
+        for family in families:
+            writer.add(family)
     return replace(program, statements=tuple(writer.statements), results=writer.results())
 
 
-def _sizes(draw: random.Random) -> tuple[int, ...]:
+def draw_sizes(draw: random.Random) -> tuple[int, ...]:
     while True:
         sizes = [draw.choice(_SIZES) for _ in range(draw.choice((1, 2, 2, 2, 3, 3, 4)))]
         limit, oddity, place = 10_000, draw.random(), draw.randrange(len(sizes))
@@ -55,7 +67,7 @@ def _sizes(draw: random.Random) -> tuple[int, ...]:
             return tuple(sizes)
 
 
-def _inputs(draw: random.Random, rank: int) -> tuple[Input, ...]:
+def draw_inputs(draw: random.Random, rank: int) -> tuple[Input, ...]:
     trains, is_special = draw.random() < 0.3, draw.random() < 0.15
     usual = draw.choice(_FLOATS)
     inputs = []
@@ -76,21 +88,31 @@ class _Writer:
         self.scopes = [{**NAMESPACE, **dict(zip(self.names, c, strict=True))} for c in calls]
         self.statements: list[str] = []
         self.unread: list[str] = []
+        self.is_tame = (
+            _is_finite if any(x.data in _LARGE_DATA for x in program.inputs) else _is_tame
+        )
 
     def add(self, family: tuple[str, ...]) -> None:
         name, updates = f"v{len(self.statements)}", family is templates.UPDATES
         for _ in range(12):
             blanks = _Blanks(self.draw, {n: self.scopes[0][n] for n in self.names}, updates)
-            if updates and _repeats_elements(blanks.x):
+            if (updates or family is templates.EFFECTS) and _repeats_elements(blanks.x):
                 continue  # eager mode does not say what such a write does
             try:
                 text = self.draw.choice(family).format_map(blanks)
                 statement = text if updates else f"{name} = {text}"
                 for scope in self.scopes:
                     exec(statement, scope)
-            except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
+            except (
+                RuntimeError,
+                LookupError,
+                ValueError,
+                TypeError,
+                AssertionError,
+                ArithmeticError,
+            ):
                 continue
-            if updates or all(_is_tame(scope[name]) for scope in self.scopes):
+            if updates or all(self.is_tame(scope[name]) for scope in self.scopes):
                 self.statements.append(statement)
                 if not updates:
                     self.unread = [*(n for n in self.unread if n not in blanks.values()), name]
@@ -107,6 +129,11 @@ def _is_tame(tensor: torch.Tensor) -> bool:
         return False
     limit = _LARGEST_VALUE if tensor.element_size() == 2 else _LARGEST_VALUE**2
     return not (tensor.detach().double().nan_to_num(0, 0, 0).abs() > limit).any()
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    is_small = tensor.numel() <= 2 * _MOST_ELEMENTS and tensor.dim() <= 5
+    return is_small and bool(tensor.isfinite().all())
 
 
 def _repeats_elements(tensor: torch.Tensor) -> bool:
@@ -146,6 +173,13 @@ class _Blanks(dict[str, object]):
             "slice": lambda: draw.choice(_SLICES),
             "k": lambda: draw.choice((1, 2, 2, 3, 4)),
             "j": lambda: draw.randint(1, 3),
+            "m": lambda: draw.choice((3, 4, 8, 10, 20, 100)),
+            "n": lambda: (
+                draw.choice(_FROM_A_SIZE)
+                .join("()")
+                .format(n="{x}.shape[{d}]".format_map(self), m=self["m"])
+            ),
+            "eps": lambda: draw.choice((1e-5, 1e-12, 1e-30)),
             "signed": lambda: draw.randint(-2, 2),
             "c": lambda: draw.choice((2, 1, -1, 3, 0.5, -1.5)),
             "flag": lambda: draw.random() < 0.5,

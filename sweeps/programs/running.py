@@ -3,15 +3,19 @@
 import re
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import fields, replace
 
 from sweeps import chips, ledger
 from sweeps.judging import Reference
 from sweeps.ledger import Outcome
 from sweeps.memory import Guarded
+from sweeps.programs import themes
 from sweeps.programs.generator import generate
 from sweeps.programs.program import Program
+from sweeps.surroundings import Surroundings
 from sweeps.trial import Setup, attempt, judge
+
+FIRST_THEMED_SEED = 10_000
 
 
 def case_of(seed: int) -> tuple[Program, Setup]:
@@ -23,15 +27,22 @@ def case_of(seed: int) -> tuple[Program, Setup]:
         guarded=Guarded(at_end=seed % 3 > 0),
         cross_builds=seed % 23 == 0,
     )
-    return generate(seed, setup.symbolic), setup
+    if seed < FIRST_THEMED_SEED:
+        return generate(seed, setup.symbolic), setup
+    program = themes.generate(seed)
+    symbolic = len(program.sizes) > 1
+    public = symbolic or program.surroundings.forward != "none" or seed % 2 == 0
+    # Half of the programs whose sizes change are compiled for their first sizes at first.
+    symbolic = symbolic and (seed % 2 == 0 or None)
+    return program, replace(setup, symbolic=symbolic, public=public, warm=public and seed % 7 < 3)
 
 
 def _references(program: Program, device: str) -> list[Reference]:
     """None if eager mode refuses, as when a write spoils what a gradient needs."""
     function = program.function()
     try:
-        return [Reference(function, inputs) for inputs in program.calls(device)]
-    except (RuntimeError, IndexError, NameError, ValueError):
+        return [Reference(function, each, program.surroundings) for each in program.calls(device)]
+    except (RuntimeError, IndexError, NameError, ValueError, ZeroDivisionError):
         return []
 
 
@@ -64,6 +75,10 @@ def _kind(outcome: Outcome) -> tuple[str, list[str]]:
 
 def _smaller(program: Program) -> Iterator[Program]:
     statements, results = program.statements, program.results
+    for field in fields(Surroundings):
+        if getattr(program.surroundings, field.name) != field.default:
+            plainer = replace(program.surroundings, **{field.name: field.default})
+            yield replace(program, surroundings=plainer)
     for result in results if len(results) > 1 else ():
         yield replace(program, results=(result,))
     for place in reversed(range(len(statements))):

@@ -129,3 +129,70 @@ UPDATES = (
     "{x}.index_fill_({d}, {i}, {k})",
     "{x}.scatter_add_({d}, {like}, {y})",
 )
+
+# The rest are the themes' own. n: a number worked out from x's size along d.
+SIZES = (
+    *(f"{{x}}[{{at}}{part}]" for part in ("{n}:", ":{n}", "::max(1, {n})", "-max(1, {n}):")),
+    "{x}[{at}{n} :: max(1, {x}.shape[{d}] // {m})]",
+    "{x}.narrow({d}, min({n}, {x}.shape[{d}] - 1), 1)",
+    "{x}.select({d}, min({n}, {x}.shape[{d}] - 1))",
+    "{x}.unfold({d}, min({k}, {x}.shape[{d}]), max(1, {n}))",
+    "{x}.roll({n}, {d})",
+    "{x}.tril({n} - {k})",
+    "F.pad({x}, ({n}, -{x}.shape[-1] % {m}))",
+    "{x}.repeat_interleave(min({k}, max(1, {n})), {d})",
+    "{x} + {n}",
+    "{x} / max(1, {n})",
+    "{x} + ({n} * 6364136223846793005 + {k}) % 1009",
+    "{x} + ({k} - {n}) // {j} + ({k} - {n}) % {m}",
+    "{x}.flatten()[torch.arange({n}, device={x}.device) % {x}.numel()]",
+    "torch.arange({n}, {x}.shape[{d}] + 9, max(1, {n}), device={x}.device)",
+)
+
+STATISTICS = (
+    *(f"{{f}}.{op}({{dims}}, correction=0, keepdim={{flag}})" for op in ("var", "std")),
+    "{f}.std({d}) == 0",
+    "torch.var_mean({f}, {d})[1]",
+    "{f}.mean({dims})",
+    "{f}.norm(2, {d})",
+    "F.normalize({f}, dim={d})",
+    "F.layer_norm({f}, {x}.shape[{d}:], eps={eps})",
+    "F.rms_norm({f}, {x}.shape[{d}:], eps={eps})",
+    "F.group_norm({f}, {k}, eps={eps})",
+    "F.instance_norm({f}, eps={eps})",
+    "F.batch_norm({f}, None, None, training=True, eps={eps})",
+    "{f}.logsumexp({d})",
+)
+
+# w and b are a weight and a bias that fit the input x.
+PRODUCTS = (
+    "F.linear({x}, w, b)",
+    "F.linear({x}, w)",
+    "F.linear(x, w * {c}, b).relu()",
+    "torch.mm(x, w.mT)",
+    "{x} @ w",
+    "{x}.mT @ {y} / 64",
+    "torch.addmm(b, {x}, w.mT, alpha={k}, beta={c})",
+    "torch.stack([x, x.flip(0)]) @ w.mT",
+)
+
+CONVOLUTIONS = (
+    "F.conv2d({x}, w, b, padding={j} - 1)",
+    "F.conv2d({x}, w, stride=({j}, {k} // 3 + 1), padding=1)",
+    "F.conv2d(x, w * {c}, b, dilation={j}, padding={j})",
+    "F.conv2d(F.pad({x}, (1, 1, 1, 1), {padding}), w, b)",
+    "F.conv2d(F.interpolate({x}, scale_factor=2), w, b, stride=2)",
+    "F.conv2d({x}, w.transpose(0, 1), padding=1)",
+    "F.conv_transpose2d({x}, w)",
+)
+
+EFFECTS = (
+    "F.dropout({f}, 0.5)",
+    "{x} + torch.rand({x}.shape, device={x}.device)",
+    "{x} * (torch.rand_like({f}) < 0.5)",
+    "torch.empty_like({x}).copy_({y})",
+    "count_up({x}.detach().clone()[{at}{slice}])",
+    "count_up({x}) * 2",
+    "count_up({x}[{at}{slice}]).clone()",
+    "count_up({x}.select({d}, {signed}))",
+)
