@@ -34,6 +34,8 @@ class OtherRounding(TorchDispatchMode):
         return results
 
     def _disturb(self, tensor: torch.Tensor, may_be_exact: bool) -> None:
+        if tensor._is_zerotensor():
+            return
         unit = torch.finfo(tensor.dtype).eps
         noise = torch.randint(-2, 3, tensor.shape, generator=self.generator).to(tensor.device)
         # Small sums and products of quarters are exact, in whatever order they are computed.

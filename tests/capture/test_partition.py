@@ -66,3 +66,16 @@ def test_a_buffer_is_not_read_again_after_its_update(budget, device):
 
     with torch._functorch.config.patch(budget):
         compare(program)
+
+
+def test_an_input_with_a_gradient_is_not_read_again_after_its_update(device):
+    def square(hidden, other):
+        hidden.mul_(hidden.clone())
+        return other.sin()
+
+    def program(compile):
+        x = torch.randn(8, 32, device=device, requires_grad=True)
+        result = compile(square)(hidden := x * 2, x)
+        return hidden, torch.autograd.grad((hidden + result).sum(), x)
+
+    compare(program, needs=["capture.partition._never_recompute_from"])

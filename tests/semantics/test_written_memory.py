@@ -216,3 +216,14 @@ def test_write_to_one_of_some_overlapping_windows(given):
         return compile(bump)(windows(signal) if given else signal, torch.randn(3)), signal
 
     compare(program, rules=["spread_write"])
+
+
+@matches_eager(rules=["spread_write"])
+def test_shape_that_is_worked_out_between_ops_that_run_eagerly(compile):
+    def clear(x):
+        windows = x.unfold(0, 1, 2)
+        windows.reshape(windows.shape[::-1])[0].zero_()
+        windows.view(windows.shape).neg_()
+        return x.sin()
+
+    return compile(clear, dynamic=True)(torch.randn(8, 5))

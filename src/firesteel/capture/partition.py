@@ -9,7 +9,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition, m
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
-from firesteel.capture.nodes import example_of, is_unpacking
+from firesteel.capture.nodes import example_of, is_unpacking, placeholders_of
 from firesteel.capture.reader import has_effects
 from firesteel.capture.tensors import MemoryOrder, storage_of
 from firesteel.compat.patching import Original
@@ -22,8 +22,8 @@ _CHEAP = (aten.sub.Tensor, aten._to_copy.default, aten.clone.default)
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     _skip_detaches(joint.graph)
     _eliminate_common_subexpressions(joint.graph)
-    for write in joint.graph.find_nodes(op="call_function", target=aten.copy_.default):
-        _never_recompute_from(write.all_input_nodes[0])
+    for overwritten in _overwritten_inputs(joint.graph):
+        _never_recompute_from(overwritten)
     for node in joint.graph.nodes:
         # The min-cut believes that a loss needs its log-probabilities in memory, and saves them.
         traced_from = str(node.meta.get("original_aten"))  # not always the very same object
@@ -74,6 +74,15 @@ def _may_be_kept_twice(first: torch.Tensor, second: torch.Tensor) -> bool:
         statically_known_true(low.storage_offset() + low.numel() <= high.storage_offset())
         for low, high in ((first, second), (second, first))
     )
+
+
+def _overwritten_inputs(joint: fx.Graph) -> list[fx.Node]:
+    """By the graph itself, or by AOTAutograd's wrapper, which copies a result over them."""
+    writes = joint.find_nodes(op="call_function", target=aten.copy_.default)
+    results = joint.output_node().meta.get("desc", ())
+    outside = [each.mutated_input for each in results if hasattr(each, "mutated_input")]
+    inputs = [node for node in placeholders_of(joint) if node.meta.get("desc") in outside]
+    return [write.all_input_nodes[0] for write in writes] + inputs
 
 
 def _never_recompute_from(overwritten: fx.Node) -> None:

@@ -96,7 +96,16 @@ class Splitter:
             if position == len(self.ops) or position in cuts or changes:
                 runs.append((range(start, position), start not in eager))
                 start = position
-        return runs
+        shapes = {p for span, is_compiled in runs if is_compiled for p in self._shapes_from(span)}
+        return self.runs(eager | shapes, cuts) if shapes else runs
+
+    def _shapes_from(self, span: range) -> Iterator[int]:
+        """The ops whose `torch.Size` is needed beyond the span. No compiled graph returns one."""
+        inside = {node for position in span for node in _with_unpacking(self.ops[position])}
+        for position in span:
+            node = self.ops[position]
+            if isinstance(example_of(node), torch.Size) and not inside.issuperset(node.users):
+                yield position
 
     def piece(self, span: range) -> Piece:
         nodes: list[Node] = []
