@@ -10,7 +10,7 @@ ADDRESSES = []
 
 @torch.library.custom_op("firesteel_tests::count_up", mutates_args={"x"})
 def count_up(x: torch.Tensor, step: int = 1) -> None:
-    ADDRESSES.append(x.data_ptr())
+    ADDRESSES.extend([x.data_ptr()] if x.numel() else [])
     x += step
 
 
@@ -44,6 +44,7 @@ def whole(x, y):
 
 def views(x, y):
     count_up(x[1])
+    count_up(x[4, 6:])
     count_up(x[2:4], 2)
     between = x.clone()
     count_up(x.t()[1:], step=3)

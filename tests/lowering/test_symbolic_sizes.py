@@ -88,3 +88,15 @@ def test_a_size_that_only_a_saved_tensor_gives(randn):
     check(
         block, randn(5, 9, grad=True), then=[(randn(7, 4, grad=True),)], dynamic=True, library=None
     )
+
+
+def test_a_formula_that_is_one_broadcasts(randn):
+    def centre(x, table):
+        first = x[: (len(x) + 7) // 8]
+        return table - first, F.mse_loss(*torch.broadcast_tensors(first, table))
+
+    check(centre, randn(5), randn(4, 3), then=[(randn(7), randn(2, 6))], dynamic=True)
+
+
+def test_a_size_that_no_kernel_uses(randn):
+    check(lambda x: x.flatten()[:5] * 2, randn(4, 3), then=[(randn(6, 7),)], dynamic=True)

@@ -227,3 +227,15 @@ def test_shape_that_is_worked_out_between_ops_that_run_eagerly(compile):
         return x.sin()
 
     return compile(clear, dynamic=True)(torch.randn(8, 5))
+
+
+@matches_eager(needs=until((2, 16), "capture.aot._keep_views_on_their_base"))
+def test_write_to_a_product_shows_in_the_gradient_of_its_returned_view(compile):
+    def project(x, weight):
+        product = x.sin() @ weight
+        return product.mT, product.flatten()
+
+    x, weight = leaf(2, 3, 4), leaf(4, 5)
+    product, flat = compile(project)(x, weight)
+    product.mul_(3)
+    return torch.autograd.grad(flat.sum(), (x, weight))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,8 @@ def compile_with_autograd(
 
     def compiler(role: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, _inputs: Sequence[Any]) -> Run:
+            if role == "forward":
+                _keep_views_on_their_base(TracingContext.get().fw_metadata)
             write_in_place(graph)
             fill_empty_tensors(graph)
             return boxed(compile_aten(graph, role), role)
@@ -63,6 +66,15 @@ def compile_with_autograd(
             partition_fn=partition,
             keep_inference_input_mutations=True,
         )
+
+
+def _keep_views_on_their_base(metadata: Any) -> None:
+    """A result that views another is rebuilt by replaying its views. If `_unsafe_view` is among
+    those, as after `matmul`, autograd no longer sees a write to the one in the other."""
+    for position, result in enumerate(metadata.output_info):
+        views = getattr(result.view_meta_sequence, "sequence", ())
+        if any("unsafe" in type(view).__name__ for view in views):
+            metadata.output_info[position] = replace(result, view_meta_sequence=None)
 
 
 def boxed(run: Run, role: str) -> Run:

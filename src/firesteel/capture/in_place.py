@@ -167,7 +167,7 @@ def _view(node: Node, prefix: str, bases: list[Node]) -> Node | None:
     if not isinstance(start, int):
         return _insert(node, aten.as_strided.default, base, sizes, strides, offset)
     distance = offset - start if type(offset) is int else _insert(node, operator.sub, offset, start)
-    ends = _insert(node, aten.as_strided.default, base, [2], [distance])
+    ends = _insert(node, aten.as_strided.default, base, [2, 0], [distance, 1])
     first = _insert(node, aten.select.int, ends, 0, 1)
     return _insert(node, aten.as_strided.default, first, sizes, strides)
 

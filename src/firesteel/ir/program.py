@@ -240,6 +240,6 @@ def symbols_in(tree: Any) -> list[Atom]:
 
 def needs(step: Step) -> set[str]:
     """The names of all that must exist before a step runs, and of the memory that it reads."""
-    symbols = step.symbols + (symbols_in(step.writes) if isinstance(step, Kernel) else [])
+    symbols = step.symbols + (symbols_in(step.parameters) if isinstance(step, Kernel) else [])
     names = {repr(symbol) for symbol in symbols}
     return names.union(*((item.name, item.storage) for item in step.reads))

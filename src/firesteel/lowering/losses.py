@@ -3,7 +3,7 @@
 from typing import Any
 
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index
+from firesteel.ir.index import Index, hint
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import CheckError, Expr, cast, const, value_of, where
 from firesteel.lowering.indexing import checked_index
@@ -70,7 +70,10 @@ def _broadcast(site: Site, *views: View) -> Space:
     rank = max(view.rank for view in views)
     padded = [(1,) * (rank - view.rank) + view.sizes for view in views]
     return site.space(
-        [next((s for s in sizes if s != 1), 1) for sizes in zip(*padded, strict=True)]
+        [
+            max(sizes, key=lambda size: (hint(size) != 1, size != 1))
+            for sizes in zip(*padded, strict=True)
+        ]
     )
 
 

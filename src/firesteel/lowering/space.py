@@ -8,7 +8,7 @@ from functools import reduce as fold
 from itertools import product as every_combination
 from typing import Any
 
-from firesteel.ir.algebra import Substitution, dense_strides, unravel
+from firesteel.ir.algebra import Substitution, dense_strides, minimum, unravel
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Poly, axis, dot, hint, product
@@ -130,9 +130,16 @@ class Space:
 
     def load(self, view: View, dims: Sequence[int] | None = None) -> Expr:
         """A tensor as it is stored. It lies along `dims`, or else along the last dimensions."""
-        at = self.at[len(self.at) - view.rank :] if dims is None else [self.at[d] for d in dims]
-        coordinates = [0 if size == 1 else c for size, c in zip(view.sizes, at, strict=True)]
-        return self.site.load(view, coordinates)
+        dims = range(len(self.at))[len(self.at) - view.rank :] if dims is None else dims
+        pairs = zip(view.sizes, dims, strict=True)
+        return self.site.load(view, [self._coordinate(size, dim) for size, dim in pairs])
+
+    def _coordinate(self, size: Index, dim: int) -> Index:
+        if size == 1:
+            return 0
+        # A formula such as `n // 8` may be 1, and so broadcast, because a guard says so.
+        may_broadcast = hint(size) == 1 and size != self.sizes[dim]
+        return minimum(self.at[dim], size - 1) if may_broadcast else self.at[dim]
 
     def read(
         self, operand: Any, dtype: DType | None = None, dims: Sequence[int] | None = None
