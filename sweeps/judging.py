@@ -89,19 +89,27 @@ class Reference:
             others = [_numbers(each.tensors[name]) for each in self._rounded_otherwise]
             for other in (other for other in others if other.shape == want.shape):
                 allowed = torch.maximum(allowed, _MARGIN * _distance(other, want))
-        if not (wrong := error > allowed).any():
+        if (wrong := error > allowed).any() and self._in_float64:
+            # Eager mode's own rounding may have been blown up, where ours gives the true value.
+            truth = _numbers(self._in_float64.tensors[name])
+            if truth.shape == want.shape:
+                wrong &= _distance(got, truth) > absolute + relative * truth.double().abs()
+        if not wrong.any():
             return None
         at = tuple(wrong.nonzero()[0].tolist())
         count = f"{int(wrong.sum())} of {wrong.numel()} elements differ"
         return f"{count}; at {list(at)} it is {got[at].item()}, not {want[at].item()}"
 
     @cached_property
+    def _in_float64(self) -> Observation | None:
+        with suppress(Exception):  # the function may name a type of its own
+            return observe(self.function, list(map(_widened, self.inputs)), self.around)
+        return None
+
+    @cached_property
     def _rounded_otherwise(self) -> list[Observation]:
-        observations = []
-        if any(tensor.dtype in _NARROW for tensor in self.inputs):
-            with suppress(Exception):  # the function may name a type of its own
-                wide = list(map(_widened, self.inputs))
-                observations.append(observe(self.function, wide, self.around))
+        is_narrow = any(tensor.dtype in _NARROW for tensor in self.inputs)
+        observations = [self._in_float64] if is_narrow and self._in_float64 else []
         for seed in range(_OTHER_ROUNDINGS):
             with OtherRounding(seed), suppress(Exception):  # a value may leave an op's domain
                 observations.append(observe(self.function, self.inputs, self.around))
@@ -109,7 +117,7 @@ class Reference:
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.double() if tensor.dtype in _NARROW else tensor
+    return tensor.double() if tensor.dtype in (*_NARROW, torch.float32) else tensor
 
 
 def _form(got: torch.Tensor, want: torch.Tensor) -> str | None:

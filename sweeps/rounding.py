@@ -14,7 +14,9 @@ _EXACT = re.compile(
     r"|^embedding$|zeros|ones|full|empty|scalar_tensor|view|^set|nan_to_num|floor$|ceil|trunc|round"
 )
 
-_ARITHMETIC = re.compile(r"add|sub|mul|div|remainder|sum|prod|pow|mm$|put")
+_ARITHMETIC = re.compile(r"add|sub|mul|div|remainder|sum|prod|pow|mm$|put|conv")
+# The error of these follows the size of their terms, and not that of what is left of them.
+_PRODUCTS = re.compile(r"mm$|conv")
 
 
 class OtherRounding(TorchDispatchMode):
@@ -30,10 +32,10 @@ class OtherRounding(TorchDispatchMode):
         if not op.is_view and not _EXACT.search(name):
             for result in tree_leaves(results):
                 if torch.is_tensor(result) and (result.is_floating_point() or result.is_complex()):
-                    self._disturb(result, may_be_exact=bool(_ARITHMETIC.search(name)))
+                    self._disturb(result, name)
         return results
 
-    def _disturb(self, tensor: torch.Tensor, may_be_exact: bool) -> None:
+    def _disturb(self, tensor: torch.Tensor, name: str) -> None:
         if tensor._is_zerotensor():
             return
         unit = torch.finfo(tensor.dtype).eps
@@ -41,4 +43,7 @@ class OtherRounding(TorchDispatchMode):
         # Small sums and products of quarters are exact, in whatever order they are computed.
         quarters = tensor.real * 4
         is_exact = (quarters == quarters.round()) & (quarters.abs() < 1 / (4 * unit))
-        tensor.mul_((1 + unit * noise.double()).masked_fill(is_exact & may_be_exact, 1))
+        error = unit * noise.double().masked_fill(is_exact & bool(_ARITHMETIC.search(name)), 0)
+        if _PRODUCTS.search(name):
+            tensor.add_(error * tensor.abs().nan_to_num(0, 0, 0).double().mean())
+        tensor.mul_(1 + error)

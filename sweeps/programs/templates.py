@@ -151,7 +151,7 @@ SIZES = (
 
 STATISTICS = (
     *(f"{{f}}.{op}({{dims}}, correction=0, keepdim={{flag}})" for op in ("var", "std")),
-    "{f}.std({d}) == 0",
+    "torch.stack([{f}, {f}]).std({d} + 1) == 0",  # With one result, eager's is not exact.
     "torch.var_mean({f}, {d})[1]",
     "{f}.mean({dims})",
     "{f}.norm(2, {d})",

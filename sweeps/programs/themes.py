@@ -69,4 +69,7 @@ def _large(draw: random.Random, theme: str) -> tuple[tuple[int, ...], tuple[Inpu
 def _surroundings(draw: random.Random) -> Surroundings:
     forward, backward = draw.choice(_FORWARD_MODES), draw.choice(_BACKWARD_MODES)
     backward = forward if forward == "deterministic" else backward
-    return Surroundings(forward, backward, draw.choice(list(GRADIENTS)), draw.random() < 0.2)
+    gradient = draw.choice(list(GRADIENTS))
+    if (backward, gradient) == ("dispatch mode", "zeros without memory"):
+        backward = "none"  # Eager mode crashes.
+    return Surroundings(forward, backward, gradient, draw.random() < 0.2)
