@@ -42,8 +42,8 @@ def compile_with_autograd(
 
     def compiler(role: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, _inputs: Sequence[Any]) -> Run:
-            if role == "forward":
-                _keep_views_on_their_base(TracingContext.get().fw_metadata)
+            if role == "forward" and (context := TracingContext.try_get()):
+                _keep_views_on_their_base(context.fw_metadata)
             write_in_place(graph)
             fill_empty_tensors(graph)
             return boxed(compile_aten(graph, role), role)
