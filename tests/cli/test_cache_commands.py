@@ -33,13 +33,13 @@ def exported(filled, tmp_path):
     return tmp_path / "team.zip"
 
 
-def edit_manifest(path, change):
+def edit_manifest(path, change, method=zipfile.ZIP_STORED):
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     manifest = json.loads(members["firesteel-cache.json"])
     change(manifest)
     members["firesteel-cache.json"] = json.dumps(manifest)
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(path, "w", method) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
 
@@ -97,7 +97,9 @@ def test_a_refusal_names_its_cause_and_changes_nothing(exported, tmp_path, chang
     assert not (tmp_path / "other").exists()
 
 
-def test_a_damaged_export_is_refused_or_arrives_whole(exported, tmp_path):
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_damaged_export_is_refused_or_arrives_whole(exported, tmp_path, method):
+    edit_manifest(exported, lambda manifest: None, method)
     sound = exported.read_bytes()
     for at in range(0, len(sound), 5):
         exported.write_bytes(sound[:at] + bytes([sound[at] ^ 0x11]) + sound[at + 1 :])

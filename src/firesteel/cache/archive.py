@@ -6,7 +6,6 @@ import json
 import os
 import sys
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,6 @@ from firesteel.version import __version__
 
 FORMAT = 1
 _MANIFEST = "firesteel-cache.json"
-# zipfile has many ways to say that a file is damaged.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OSError)
 
 
 class ArchiveError(Exception):
@@ -60,7 +57,9 @@ def import_cache(cache: Cache, path: Path, setup: Mapping[str, str]) -> int:
             manifest = _read_manifest(archive, path)
             _check_setup(manifest["setup"], setup, path)
             count = sum(1 for _ in _checked_entries(archive, manifest))
-        except _DAMAGE as error:
+        except ArchiveError:
+            raise
+        except Exception as error:  # zipfile and each decompressor have errors of their own
             raise ArchiveError(f"{path} is damaged: {error}") from error
         for key, data in _checked_entries(archive, manifest):
             cache.write(key, data)
@@ -73,7 +72,7 @@ def _is_archive(path: Path) -> bool:
             return _MANIFEST in archive.namelist()
     except PermissionError:
         raise
-    except _DAMAGE:
+    except Exception:
         return False
 
 
