@@ -1,7 +1,9 @@
 """One compiled model, used from several threads and from a DataLoader's processes."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -55,3 +57,25 @@ def test_loader_workers_run_old_code_and_compile_new(method):
     loader = DataLoader(compiled, None, num_workers=2, multiprocessing_context=method, timeout=200)
     assert_close(list(loader), list(eager))
     assert_close(compiled[2], eager[2])
+
+
+@needs_fork
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_forked_child_can_use_threads_after_a_kernel_has_started_them(request):
+    def polynomial(x):
+        return ((x * 2 + 1) * x - 3) * x / 7
+
+    def child():
+        is_right = torch.allclose(compiled(x), polynomial(x), atol=1e-5)
+        sys.exit(not (is_right and torch.ones(1 << 20).sum() == 1 << 20))
+
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    compiled, x = firesteel.compile(polynomial, strict=True), torch.randn(20_000)
+    compiled(x)
+    process = torch.multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0 and torch.get_num_threads() == 2
+    assert_close(compiled(x), polynomial(x))

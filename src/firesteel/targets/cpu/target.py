@@ -3,6 +3,7 @@
 import builtins
 import ctypes
 import functools
+import os
 import struct
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from firesteel.targets.target import Allocate, Build, Code, Launch, Target, argu
 
 # ctypes lets go of the GIL for the length of the call.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`, which keeps the number of threads
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,19 @@ def _imports() -> dict[str, int]:
     beside_torch = Path(torch.__file__).parent / "lib" / name
     # Torch has loaded it already, so its bare name finds it where a distribution has moved it.
     libtorch = ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name)
+    _end_threads_at_a_fork(libtorch)
     libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     functions = (libtorch.torch_parallel_for, libc.malloc, libc.free)
     return {each.__name__: ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions}
+
+
+def _end_threads_at_a_fork(libtorch: ctypes.CDLL) -> None:
+    """A child waits for ever for the threads that GNU OpenMP had in its parent, and a fused kernel
+    starts them where eager's small ops do not. Once ended, they start anew in either process."""
+
+    def end_threads() -> None:
+        if torch.get_num_threads() > 1:  # A loader's worker has one, and may have its parent's.
+            libtorch.omp_pause_resource_all(_SOFT_PAUSE)
+
+    if sys.platform == "linux" and hasattr(libtorch, "omp_pause_resource_all"):
+        os.register_at_fork(before=end_threads)
