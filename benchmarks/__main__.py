@@ -22,7 +22,7 @@ from benchmarks.workloads import WORKLOADS
 COMPILERS = ("inductor", "inductor-best", "firesteel", "aot_eager", "eager")
 
 
-def _names_from(known: Collection[str]) -> Callable[[Any, Any, str], list[str]]:
+def names_from(known: Collection[str]) -> Callable[[Any, Any, str], list[str]]:
     def parse(_context: Any, _parameter: Any, text: str) -> list[str]:
         names = list(dict.fromkeys(name.strip() for name in text.split(",")))
         for name in names:
@@ -41,18 +41,18 @@ def _processor() -> str:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
-@click.option("--only", default=", ".join(WORKLOADS), callback=_names_from(WORKLOADS))
+@click.option("--only", default=", ".join(WORKLOADS), callback=names_from(WORKLOADS))
 @click.option(
     "--compilers",
     default="inductor,firesteel",
-    callback=_names_from(COMPILERS),
+    callback=names_from(COMPILERS),
     help="Eager mode always runs. inductor-best is freezing with max-autotune on the CPU, and "
     "reduce-overhead on a GPU. aot_eager is PyTorch's front end alone.",
 )
 @click.option(
     "--measure",
     default=",".join(MEASURES),
-    callback=_names_from(MEASURES),
+    callback=names_from(MEASURES),
     help="Without cold, the compilers use their usual caches, so a second run is quick.",
 )
 @click.option(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from firesteel.capture.barriers import is_barrier
 from firesteel.capture.effects import effects_of
 from firesteel.capture.nodes import origin_of
 from firesteel.capture.sizes import Formula, Size, SizeReader, solve
@@ -102,6 +103,7 @@ class _Reader:
             self.values[source] = self.sizes.size(value)
             return
         node.has_effects, node.schema = has_effects(function), schema_of(function)
+        node.is_barrier = is_barrier(source)
         node.args, node.kwargs = self._arguments(source, node.schema)
         if isinstance(function, torch._ops.OperatorBase) or function is operator.getitem:
             node.origin = origin_of(source)

@@ -147,6 +147,7 @@ class Call:
     mutates: tuple[Buffer | Handle, ...] = ()
     has_effects: bool = False  # never dropped, and never moved past another such call
     may_alias: bool = False  # its result, or the callee, may hold on to an argument's memory
+    is_barrier: bool = False  # it may wait for, or touch, any memory: no step moves past it
 
     @cached_property
     def reads(self) -> tuple[Buffer | Handle, ...]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from firesteel.ir.index import Atom
@@ -53,6 +54,11 @@ class Builder:
         if all(axis.extent != 0 for axis in outer):
             origins = () if origin is None else (origin,)
             self.steps.append(Kernel(tuple(outer), tuple(inner), (store,), origins))
+
+    def make_last_call_a_barrier(self) -> None:
+        call = self.steps.pop()
+        assert isinstance(call, Call)
+        self.steps.append(replace(call, has_effects=True, is_barrier=True))
 
     def host(self, name: str, source: str, *args: Any) -> Handle:
         result = self.fresh(name)

@@ -15,6 +15,7 @@ rules = Rules()
 
 # Up to this many pieces are joined by choosing among them, which fuses with whatever follows.
 CHOSEN_PIECES = 4
+MOST_PIECES = 32  # ATen copies more in one call sooner than kernels can be launched for them
 LARGE_JOIN = 1 << 20  # elements
 LONG_RUN = 32  # elements that one piece fills side by side
 
@@ -47,6 +48,8 @@ def _masked(site: Site, x: View, at: Sequence[Index], mask: Expr) -> Expr:
 def _cat(site: Site, pieces: Sequence[View], dim: int) -> Expr | View:
     space = site.space()
     pieces = [piece for piece in pieces if piece.rank == len(space.sizes) and 0 not in piece.sizes]
+    if len(pieces) > MOST_PIECES:
+        raise Unsupported
     if len(pieces) > CHOSEN_PIECES or not pieces or _is_best_written_apart(site, pieces, dim):
         return _cat_in_place(site, pieces, dim)
     end, value = total(piece.sizes[dim] for piece in pieces), None

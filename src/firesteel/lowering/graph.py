@@ -52,6 +52,7 @@ class Node:
     origin: Origin | None = None
     op: str = ""  # as "add.Tensor" for an ATen op and "prims_fma.default" for a prim, else empty
     has_effects: bool = False
+    is_barrier: bool = False
     sets_symbols: bool = False  # the sizes of its result are not known before it has run
     schema: Any = None  # an op's
     users: list[Node] = field(default_factory=list)

@@ -131,7 +131,10 @@ class _Lowering:
         elif node.op and node.name not in self.excluded and not node.sets_symbols:
             with suppress(Unsupported):  # stages that a rule leaves behind are dead, and dropped
                 return self._generate(node)
-        return library.call(self.builder, node, *self._for_call((node.args, node.kwargs), node))
+        result = library.call(self.builder, node, *self._for_call((node.args, node.kwargs), node))
+        if node.is_barrier:
+            self.builder.make_last_call_a_barrier()
+        return result
 
     def _update(self, site: Site) -> View | None:
         return self.updates.lower(site, *self._for_call(site.node.arguments()))

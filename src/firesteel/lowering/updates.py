@@ -1,7 +1,9 @@
 """Ops that change part of a tensor. Tracing made them copy it; here they go back in place."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -95,18 +97,22 @@ class Updates:
         nodes = graph.all_nodes
         self._order = {node: position for position, node in enumerate(nodes)}
         self._output = graph.output
-        self._sharing: dict[int | None, list[Node]] = defaultdict(list)
+        self._readers: dict[int | None, list[Node]] = defaultdict(list)  # of a storage, in order
         for node in nodes:
+            readers = [user for user in node.users if not _only_aliases(user, node)]
             for storage in storages(node.meta):
-                self._sharing[storage].append(node)
+                self._readers[storage] += readers
+        for readers in self._readers.values():
+            readers.sort(key=self._order.__getitem__)
         # What a custom op returns, it may also keep.
         foreign = [node for node in graph.nodes if not node.op and node.function is not PICK]
         self._given = storages([node.meta for node in (*graph.inputs, *graph.constants, *foreign)])
         # Tracing ends each mutation of an input with a copy over all of it.
+        inputs = set(graph.inputs)
         self._rewritten = {
             node.args[0].meta.storage
             for node in graph.nodes
-            if node.family == "copy_" and node.args[0] in graph.inputs
+            if node.family == "copy_" and node.args[0] in inputs
             if isinstance(node.args[0].meta, Layout)
         }
         self._versions: dict[Buffer, list[int]] = {}
@@ -128,7 +134,8 @@ class Updates:
                 function = getattr(getattr(torch.ops.aten, f"{family}_"), overload)
                 call_in_place(site, function, base, *args[1:], **kwargs)
             self._already_done.update(self._writes_back(node))
-        self._versions[base.buffer] = [*versions, site.out.storage]
+        still_read = [each for each in versions[1:] if any(self._readers_after(each, node))]
+        self._versions[base.buffer] = [versions[0], *still_read, site.out.storage]
         site.builder.share(site.out, base.buffer)
         return replace(base, sizes=site.out.sizes, strides=site.out.strides)
 
@@ -148,23 +155,20 @@ class Updates:
         writes_back = self._writes_back(node)
         if is_input and any(self._outlives(each, versions[0]) for each in [node, *writes_back]):
             return False
-        return all(
-            self._order[reader] <= self._order[node] or reader in writes_back
-            for version in versions
-            for reader in self._readers(version)
-        )
+        later = (reader for version in versions for reader in self._readers_after(version, node))
+        return all(reader in writes_back for reader in later)
 
     def _outlives(self, update: Node, home: int) -> bool:
         """Whether a result may be needed after the final copy over the input that would hold it."""
         return any(
             reader is self._output
             or (reader.family == "copy_" and home not in storages(reader.meta))
-            for reader in self._readers(update.meta.storage)
+            for reader in self._readers[update.meta.storage]
         )
 
-    def _readers(self, storage: int) -> list[Node]:
-        sharing = self._sharing[storage]
-        return [user for node in sharing for user in node.users if not _only_aliases(user, node)]
+    def _readers_after(self, storage: int, node: Node) -> Iterator[Node]:
+        order = self._order
+        return takewhile(lambda each: order[each] > order[node], reversed(self._readers[storage]))
 
     def _writes_back(self, node: Node) -> list[Node]:
         """The later scatters that only put this update's result back where it was taken from."""

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from firesteel.ir.program import Call, Kernel, Program
 from firesteel.runtime.builds import Built, Job, KeyValueStore, build_all
 from firesteel.runtime.launcher import Launcher, allocator_name, write_launcher
 from firesteel.schedule.batching import batches_of
+from firesteel.schedule.templates import Numbers, instances_of
 from firesteel.targets import tensors
 from firesteel.targets.target import Code, Launch, Run, Target
 
@@ -38,6 +40,7 @@ class Plan:
     launcher: Launcher
     units: tuple[Unit, ...]
     launches: tuple[tuple[int, tuple[Origin, ...]], ...]  # in order: which unit, and for which ops
+    bound: Mapping[str, tuple[int, Numbers]]  # by name: a template's unit, and its last arguments
     library_calls: tuple[Origin, ...]
     profiles: Mapping[str, Any]  # for each device, what its target needs to replay the program
 
@@ -47,28 +50,34 @@ class Plan:
 
 def make_plan(program: Program, devices: Devices, targets: Targets, trusts_inputs: bool) -> Plan:
     batches = batches_of(program, devices)
+    instances = instances_of([kernel for kernel in program.kernels if kernel not in batches])
+    text_of = cache(canonical_text)
     numbers: dict[object, int] = {}
     units: list[Unit] = []
-    chosen: dict[Kernel, int] = {}
-    launches = []
+    names: dict[Kernel, str] = {}
+    launches, bound = [], {}
     for kernel in program.kernels:
-        batch = batches.get(kernel)
+        batch, instance = batches.get(kernel), instances.get(kernel)
         if batch and kernel is not batch.members[0]:
             continue
-        shape, members = (batch.template, batch.members) if batch else (kernel, [kernel])
-        text = canonical_text(shape)
-        key = (text, shape.outer) if batch else text
+        shape = batch.template if batch else instance.template if instance else kernel
+        # A template's symbols have bounds and hints that its text does not show.
+        key = (text_of(shape), *shape.symbols, bool(batch))
         if key not in numbers:
             numbers[key] = len(units)
             code = _emit(shape, targets[kernel.device], bool(batch))
-            units.append(Unit(kernel.device, text, code))
-        chosen[kernel] = numbers[key]
+            units.append(Unit(kernel.device, text_of(shape), code))
+        names[kernel] = f"KERNEL{numbers[key]}"
+        if instance:
+            names[kernel] += f"_{len(bound)}"
+            bound[names[kernel]] = numbers[key], instance.numbers
+        members = batch.members if batch else [kernel]
         launches.append((numbers[key], tuple(dict.fromkeys(o for k in members for o in k.origins))))
-    names = {kernel: f"KERNEL{number}" for kernel, number in chosen.items()}
     return Plan(
         write_launcher(program, names, batches, trusts_inputs),
         tuple(units),
         tuple(launches),
+        bound,
         tuple(step.origin for step in program.steps if isinstance(step, Call) and step.origin),
         {name: target.profile(program, trusts_inputs) for name, target in targets.items()},
     )
@@ -110,9 +119,12 @@ def build(plan: Plan, store: KeyValueStore) -> list[list[Built]]:
 
 
 def load(plan: Plan, built: Sequence[Sequence[Built]], targets: Targets, mode: str) -> Run:
+    first_uses = dict(reversed(plan.launches))
+    kernels = [_load(plan, n, each, targets, first_uses[n]) for n, each in enumerate(built)]
     namespace = {
         **plan.launcher.objects,
-        **{f"KERNEL{n}": _load(plan, n, each, targets) for n, each in enumerate(built)},
+        **{f"KERNEL{n}": kernel for n, kernel in enumerate(kernels)},
+        **{name: _bind(kernels[n], numbers) for name, (n, numbers) in plan.bound.items()},
         **{allocator_name(name): target.allocator() for name, target in targets.items()},
         "ALLOCATE_LARGE": tensors.allocate_large,
         "ALIAS": tensors.alias,
@@ -129,9 +141,14 @@ def load(plan: Plan, built: Sequence[Sequence[Built]], targets: Targets, mode: s
     return run
 
 
-def _load(plan: Plan, number: int, built: Sequence[Built], targets: Targets) -> Launch:
+def _bind(launch: Launch, numbers: Numbers) -> Launch:
+    return lambda *arguments: launch(*arguments, *numbers)
+
+
+def _load(
+    plan: Plan, number: int, built: Sequence[Built], targets: Targets, origins: Sequence[Origin]
+) -> Launch:
     unit, binaries = plan.units[number], [each.code or b"" for each in built]
-    origins = next(origins for used, origins in plan.launches if used == number)
     try:
         return targets[unit.device].load(unit.code, binaries, origins[-1] if origins else None)
     except Exception as error:

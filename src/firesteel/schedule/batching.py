@@ -49,12 +49,12 @@ def gather_batches(program: Program, devices: Devices) -> Program:
     missing = {group: len(group.before) for group in map(graph.add, program.steps)}
     others: list[int] = []
     waiting: dict[object, list[Group]] = defaultdict(list)
+    batched: list[int] = []  # a heap, like `others`
 
     def release(group: Group) -> None:
         if group.step in kinds:
             waiting[kinds[group.step]].append(group)
-        else:
-            heapq.heappush(others, group.position)
+        heapq.heappush(batched if group.step in kinds else others, group.position)
 
     for group in graph.groups:
         if not group.before:
@@ -64,10 +64,12 @@ def gather_batches(program: Program, devices: Devices) -> Program:
         if others:
             chosen = [graph.groups[heapq.heappop(others)]]
         else:
-            first = min(waiting, key=lambda kind: min(each.position for each in waiting[kind]))
-            chosen = sorted(waiting.pop(first), key=lambda each: each.position)
+            first = graph.groups[heapq.heappop(batched)]
+            kind = [] if first not in missing else waiting.pop(kinds[first.step])
+            chosen = sorted(kind, key=lambda each: each.position)
         for group in chosen:
             steps.append(group.step)
+            del missing[group]
             for later in sorted(group.after, key=lambda each: each.position):
                 missing[later] -= 1
                 if not missing[later]:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from firesteel.ir.program import Call, Kernel, Program, Step, needs
-from firesteel.schedule.heuristics import FARTHEST_FUSION
+from firesteel.schedule.heuristics import FARTHEST_FUSION, LONGEST_SEARCH
 from firesteel.schedule.merging import merge
 from firesteel.schedule.pruning import prune
 
 _WORLD = "<effects>"
+_MEMORY = "<memory>"  # every step reads it, and a barrier writes it
 _NEAREST_READERS = 4
 
 
@@ -24,8 +26,6 @@ class Group:
     calls_before: int
     before: set[Group] = field(default_factory=set)
     after: set[Group] = field(default_factory=set)
-    members: int = 0  # a bit for each original position
-    ancestors: int = 0
     merged_into: Group | None = None
 
     @property
@@ -54,13 +54,14 @@ class Dependencies:
         self.calls = 0
 
     def add(self, step: Step) -> Group:
-        group = Group(step, len(self.groups), self.calls, members=1 << len(self.groups))
+        group = Group(step, len(self.groups), self.calls)
         self.groups.append(group)
-        reads = needs(step)
+        reads = needs(step) | {_MEMORY}
         if isinstance(step, Call):
             self.calls += step.origin is not None
             writes = {step.result.name, *(item.storage for item in step.mutates)}
             writes.update([_WORLD] if step.has_effects else [])
+            writes.update([_MEMORY] if step.is_barrier else [])
         else:
             writes = {buffer.storage for buffer in step.writes}
         earlier = [self.writer[name] for name in reads | writes if name in self.writer]
@@ -70,7 +71,6 @@ class Dependencies:
         for other in {each.current for each in earlier}:
             group.before.add(other)
             other.after.add(group)
-            group.ancestors |= other.ancestors | other.members
         for name in reads - writes:
             self.readers[name].append(group)
         self.writer.update(dict.fromkeys(writes, group))
@@ -106,7 +106,7 @@ class _Fuser(Dependencies):
     def _try_merge(self, other: Group, group: Group) -> Group:
         if other is group:
             return group
-        first, second = (group, other) if other.ancestors & group.members else (other, group)
+        first, second = (group, other) if other in group.after else (other, group)
         assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
         only_updates = all(buffer.storage in self.inputs for buffer in second.step.writes)
         merged: Kernel | str
@@ -114,7 +114,9 @@ class _Fuser(Dependencies):
             only_updates and second.before <= {first}
         ):
             merged = "they are too far apart"
-        elif any(between.ancestors & first.members for between in second.before - {first}):
+        elif _may_lead_to(first, second) or (
+            first not in second.before and _may_lead_to(second, first)
+        ):
             merged = "another step must run between them"
         else:
             merged = merge(first.step, second.step)
@@ -127,25 +129,42 @@ class _Fuser(Dependencies):
         return group
 
 
+def _may_lead_to(first: Group, second: Group) -> bool:
+    """Whether `second` needs `first` by way of a third group, or that is too long to rule out.
+
+    The search goes from both ends by turns, and is over once either has run out.
+    """
+    searches = _beyond(first, second, "after"), _beyond(second, first, "before")
+    for steps, (later, earlier) in enumerate(zip(*searches, strict=False)):
+        if later is second or earlier is first or steps == LONGEST_SEARCH:
+            return True
+    return False
+
+
+def _beyond(start: Group, skipped: Group, direction: str) -> Iterator[Group]:
+    """The end of each dependency that can be followed from `start`, but for one to `skipped`."""
+    reached, seen = [start], {start}
+    for group in reached:
+        for other in getattr(group, direction):
+            if group is not start or other is not skipped:
+                yield other
+                if other not in seen:
+                    seen.add(other)
+                    reached.append(other)
+
+
 def _absorb(first: Group, second: Group, merged: Step) -> Group:
     first.step, second.merged_into = merged, first
     first.position = min(first.position, second.position)
-    first.members |= second.members
-    first.ancestors = (first.ancestors | second.ancestors) & ~first.members
     for other in second.before:
         other.after.discard(second)
         other.after.add(first)
     for other in second.after:
         other.before.discard(second)
         other.before.add(first)
-    first.before = (first.before | second.before) - {first, second}
-    first.after = (first.after | second.after) - {first, second}
-    inherited, waiting = first.ancestors | first.members, list(first.after)
-    while waiting:
-        descendant = waiting.pop()
-        if inherited & ~descendant.ancestors:
-            descendant.ancestors |= inherited
-            waiting += descendant.after
+    for ours, theirs in (first.before, second.before), (first.after, second.after):
+        ours |= theirs
+        ours -= {first, second}
     return first
 
 

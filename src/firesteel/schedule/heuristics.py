@@ -40,3 +40,4 @@ SMALL_SHARE = 16  # an operand is small if its kernel has this many times as man
 SHORT_ROW = 64  # elements; a vector is wasted on fewer
 # Fusing across more library calls than this keeps too much memory alive.
 FARTHEST_FUSION = 6
+LONGEST_SEARCH = 256  # dependencies that are followed to see whether two kernels can become one

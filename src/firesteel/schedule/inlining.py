@@ -4,6 +4,7 @@ A stage that stays may get another layout, and one that merely copies may become
 Stages are never removed here: those that nothing reads any more are pruned afterwards.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -81,6 +82,8 @@ class _Inliner:
         self.uses, self.devices = uses, devices
         self.steps: list[Step] = []
         self.definitions: dict[Buffer, _Definition] = {}
+        # For each storage, the buffers whose definitions read it.
+        self.readers: dict[str, list[Buffer]] = defaultdict(list)
         self.same_as: dict[Buffer, Buffer] = {}  # copies that need not be made
         self.saved_as: dict[Buffer, View] = {}
         self.returned = set(uses.outputs)
@@ -92,6 +95,8 @@ class _Inliner:
     def add(self, step: Step) -> None:
         if isinstance(step, Call):
             self._forget_readers_of({item.storage for item in step.mutates})
+            if step.is_barrier:
+                self._forget_memory()
             self.steps.append(step.with_views(self._original))
         elif self._is_whole_and_final(step):
             self._add_stage(self._unless_repeated(self._expand(step)))
@@ -125,9 +130,20 @@ class _Inliner:
 
     def _forget_readers_of(self, storages: set[str]) -> None:
         """Once memory changes, what was computed from it cannot be computed again."""
-        for buffer, definition in list(self.definitions.items()) if storages else ():
-            if any(item.storage in storages for item in definition.stage.reads):
-                del self.definitions[buffer]
+        for storage in storages:
+            for buffer in self.readers.pop(storage, ()):
+                self.definitions.pop(buffer, None)
+
+    def _forget_memory(self) -> None:
+        """At a barrier, any memory may change."""
+        self._forget_readers_of(set(self.readers))
+        self.same_as.clear()
+        self.computed.clear()
+
+    def _define(self, buffer: Buffer, definition: _Definition) -> None:
+        self.definitions[buffer] = definition
+        for source, _ in definition.stage.loaded:
+            self.readers[source.storage].append(buffer)
 
     def _unless_repeated(self, stage: Kernel) -> Kernel:
         """CSE: a small stage that repeats an earlier one becomes a copy of that one's result."""
@@ -159,12 +175,13 @@ class _Inliner:
         if definition is None:
             pass
         elif self._is_worth_inlining(stage, is_stored) and buffer not in uses.saved:
-            self.definitions[buffer] = definition
+            self._define(buffer, definition)
         elif not is_fixed:
             self._add_in_any_layout(stage)
             return
         elif source := self._stand_in(stage):
-            self.definitions[buffer], self.same_as[buffer] = definition, source
+            self._define(buffer, definition)
+            self.same_as[buffer] = source
         self.steps.append(stage)
 
     def _add_in_any_layout(self, stage: Kernel) -> None:
@@ -174,9 +191,10 @@ class _Inliner:
         self.steps += [relaid] if copy_back is None else [relaid, copy_back]
         source = copied_buffer(relaid)
         if source and self._may_hand_out(source) and (definition := _definition(relaid)):
-            self.definitions[home], self.same_as[home] = definition, source
+            self._define(home, definition)
+            self.same_as[home] = source
         if copy_back and (definition := _definition(self._expand(copy_back))):
-            self.definitions[buffer] = definition
+            self._define(buffer, definition)
         if buffer in self.uses.saved:
             self.saved_as[buffer] = self._original(home.whole)
             self.returned.add(self.saved_as[buffer].buffer)

@@ -27,12 +27,20 @@ def reuse_memory(program: Program) -> Program:
         return replace(view, buffer=homes[view.buffer]) if view.buffer in homes else view
 
     steps: list[Step] = []
+    # Another stream may still be reading what was made before a barrier.
+    made: dict[Buffer | Handle, int] = {}
+    barrier = -1
     for position, step in enumerate(program.steps):
+        for item in step.writes:
+            made.setdefault(item, position)
         if not isinstance(step, Kernel):
-            steps.append(step.with_views(moved) if homes.keys() & set(step.reads) else step)
+            steps.append(step if homes.keys().isdisjoint(step.reads) else step.with_views(moved))
+            barrier = position if step.is_barrier else barrier
             continue
         dying = [b for b, _ in step.loaded if last[b] == position and b not in step.writes]
-        free = [buffer for buffer in dict.fromkeys(dying) if uses.is_private(buffer)]
+        free = [
+            b for b in dict.fromkeys(dying) if uses.is_private(b) and made.get(b, -1) >= barrier
+        ]
         for store in step.stores:
             if not uses.is_written_once(store.buffer) or not uses.is_private(store.buffer):
                 continue

@@ -28,14 +28,14 @@ class Uses:
                 self.calls[item].append(step)
             if step.may_alias or step.result.storage != step.result.name:
                 self.aliased.update(item.storage for item in (*step.reads, step.result))
-        outputs = [leaf.buffer for leaf in leaves(program.outputs) if isinstance(leaf, View)]
+        outputs = Counter(leaf.buffer for leaf in leaves(program.outputs) if isinstance(leaf, View))
         self.outputs = set(named_in(program.outputs))
         # The outputs that may take any layout.
         self.saved = {
             view.buffer
             for position, view in enumerate(program.outputs)
             if position in program.free_outputs and isinstance(view, View)
-            if view.is_whole and outputs.count(view.buffer) == 1
+            if view.is_whole and outputs[view.buffer] == 1
         }
 
     def is_written_once(self, buffer: Buffer) -> bool:

@@ -1,0 +1,32 @@
+"""Compiling takes work in proportion to the graph. Work is counted in calls of Python functions."""
+
+import sys
+
+import pytest
+
+from benchmarks.large_graphs import SHAPES
+from firesteel.capture.reader import read_graph
+from tests.lowered import CPU, scheduled
+
+
+def calls_to_schedule(module):
+    count = 0
+
+    def note(_frame, _event, _argument):
+        nonlocal count
+        count += 1
+
+    earlier = sys.gettrace()
+    sys.settrace(note)
+    try:
+        scheduled(read_graph(module, "inference"), CPU)
+    finally:
+        sys.settrace(earlier)
+    return count
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_three_times_the_graph_takes_about_three_times_the_work(name):
+    shape = SHAPES[name]
+    small, large = (shape.trace(shape.large // 50 * times) for times in (1, 3))
+    assert calls_to_schedule(large) < 3.6 * calls_to_schedule(small)
