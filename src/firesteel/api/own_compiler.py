@@ -109,7 +109,8 @@ class OwnGraph:
             self._proven[artifact.role] = artifact
             if list(self._proven) in (["inference"], ["forward", "backward"]):
                 with self._optional("save"):
-                    self._slot.save(self._wrappers, tuple(self._proven.values()))
+                    artifacts = tuple(self._proven.values())
+                    self._slot.save(self._wrappers, artifacts, self._aten.values())
                 self._wrappers, self._proven = None, {}
 
     def evict(self) -> None:

@@ -4,8 +4,8 @@ A graph's key leads to a list of variants. Each has the facts about sizes that t
 the key of an entry with AOTAutograd's wrappers and our artifacts.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from firesteel.cache.graph_key import Line, graph_key, held_tensors, users_lines
 from firesteel.cache.shape_guards import ShapeGuards
 from firesteel.cache.store import Cache, make_key
 from firesteel.cache.uncacheable import Uncacheable, log
+from firesteel.capture.overridden_kernels import aten_ops, overridden_keys
 from firesteel.driver.artifact import Artifact
 from firesteel.settings import Settings
 
@@ -32,6 +33,11 @@ class _Variant:
     facts: list[Any]
     lines: list[Line]
     key: str
+    ops: frozenset[str] = frozenset()  # of its ATen graphs, which had torch's own kernels
+
+    @property
+    def has_overridden_op(self) -> bool:
+        return any(map(overridden_keys, self.ops))
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ class Slot:
     def load(self) -> Entry | None:
         """A hit hands Dynamo what tracing had assumed about sizes."""
         for variant in self._variants():
-            if self._guards.hold(variant.facts) and (data := self._cache.get(variant.key)):
+            fits = self._guards.hold(variant.facts) and not variant.has_overridden_op
+            if fits and (data := self._cache.get(variant.key)):
                 entry = pickling.loads(data, dict(zip(variant.lines, self._lines, strict=True)))
                 if isinstance(entry, _Restart):
                     entry.repeat()
@@ -96,8 +103,13 @@ class Slot:
         self._variant = self._variant_with(self._guards.learnt())
         return Wrappers.of(seen)
 
-    def save(self, wrappers: Wrappers, artifacts: tuple[Artifact, ...]) -> None:
+    def save(
+        self, wrappers: Wrappers, artifacts: tuple[Artifact, ...], graphs: Iterable[GraphModule]
+    ) -> None:
         assert self._variant is not None
+        self._variant = replace(self._variant, ops=frozenset(aten_ops(graphs)))
+        if self._variant.has_overridden_op:
+            raise Uncacheable("the kernel of one of its ops is overridden")
         self._put(self._variant, Entry(wrappers.storable(), artifacts))
         log.debug("saved a graph")
 

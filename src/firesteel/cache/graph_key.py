@@ -1,7 +1,8 @@
 """Names all that decides what one of Dynamo's graphs compiles to, or refuses to.
 
-The key holds the names of functions, not their code. So it admits only functions whose code a
-version number stands for, and only values that it can spell out in full.
+The key holds the names of the graph's functions, not their code. So it admits only functions whose
+code a version number stands for, and only values that it can spell out in full. What a program
+has changed in the code behind those names is the part of `traced_code.py`.
 """
 
 import os
@@ -19,6 +20,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from firesteel.cache.store import make_key, source_digest
+from firesteel.cache.traced_code import traced_code
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.capture.nodes import origin_of
 from firesteel.compat.private import cuda_library_settings, storage_address
@@ -72,6 +74,7 @@ def graph_key(
     storages: dict[int, int] = {}
     return make_key(
         graph=_graph(module, {name: place for place, name in enumerate(held_tensors(module))}),
+        code=traced_code(node.target for node in _nodes(module) if node.op.startswith("call_")),
         lines=[lines.setdefault(line, len(lines)) for line in users_lines(module)],
         inputs=[_input(value, storages) for value in inputs],
         shapes=shapes,
@@ -93,10 +96,12 @@ def held_tensors(module: fx.GraphModule) -> dict[str, torch.Tensor]:
 
 
 def users_lines(module: fx.GraphModule) -> Iterator[Line]:
-    for graph_module in module.modules():
-        for node in graph_module.graph.nodes if isinstance(graph_module, fx.GraphModule) else ():
-            origin = origin_of(node)
-            yield origin.file, origin.line
+    return ((origin.file, origin.line) for origin in map(origin_of, _nodes(module)))
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for each in module.modules():
+        yield from each.graph.nodes if isinstance(each, fx.GraphModule) else ()
 
 
 def _graph(module: fx.GraphModule, held: dict[str, int]) -> str:
@@ -124,9 +129,6 @@ def _target(node: fx.Node, module: fx.GraphModule, held: dict[str, int]) -> str:
         case "call_function":
             return _function(node.target)
         case "call_method":
-            method = getattr(torch.Tensor, name, None)
-            if isinstance(method, types.FunctionType) and not _is_in_package(method, "torch"):
-                raise Uncacheable(f"Tensor.{name} has been replaced")
             return name
         case "get_attr" if name in held:
             return str(held[name])

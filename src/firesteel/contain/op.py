@@ -24,6 +24,7 @@ from firesteel.capture.nodes import (
     placeholders_of,
     results_of,
 )
+from firesteel.capture.overridden_kernels import overridden_nodes
 from firesteel.capture.reader import read_graph
 from firesteel.capture.speedups import collecting_rarely
 from firesteel.contain.errors import OUT_OF_MEMORY, must_pass
@@ -77,7 +78,7 @@ class GuardedArtifact:
     ) -> None:
         self._role, self._provenance, self._reporter = role, provenance, reporter
         self.saved_layouts: SavedLayouts = {}
-        self._excluded: set[str] = set()
+        self._excluded = set() if cached else overridden_nodes(self._module)
         self._blamed: list[tuple[Origin, ...]] = []
         self._state = State.FIRST_CALL
         self._untried: Artifact | None = None  # It holds every kernel's source, so not for long.

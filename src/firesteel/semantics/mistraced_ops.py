@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from firesteel.capture.effects import written_inputs
 from firesteel.capture.nodes import example_of, needs_gradient, placeholders_of
+from firesteel.capture.overridden_kernels import Override, overridden_in_python
 from firesteel.capture.tensors import MemoryOrder, repeats, storage_of, tensors_in
 from firesteel.semantics.aten_ops import has_tag, op_behind, ops_named, takes, writes_first_argument
 from firesteel.semantics.shared_memory import overlapping
@@ -138,6 +139,11 @@ def gapped_scatters(ops: Ops, _inputs: Inputs) -> list[Node]:
 
 def margin_losses(ops: Ops, _inputs: Inputs) -> list[Node]:
     return [node for node in ops if op_behind(node.target) in _MARGIN_LOSSES]
+
+
+def overridden(ops: Ops, _inputs: Inputs) -> list[Node]:
+    lost = overridden_in_python(Override.LOST)
+    return [node for node in ops if lost and op_behind(node.target) in lost]
 
 
 def _draws(node: Node) -> bool:

@@ -28,6 +28,7 @@ class EagerRule(Enum):
     FRACTIONAL_RESIZE = EAGER_OPS, "Eager mode may ignore this factor", ops.fractional_resizes
     GAPPED_SCATTER = EAGER_OPS, "Eager mode keeps the gaps of this tensor", ops.gapped_scatters
     MARGIN_LOSS = EAGER_OPS, "Traced, this loss makes NaN of an infinity", ops.margin_losses
+    OVERRIDDEN_KERNEL = EAGER_OPS, "Tracing passes by the program's own kernel", ops.overridden
     RETURNED_VIEW = EAGER_OPS, "With symbolic sizes, a view of a written input is mistraced"
     RESULT_IN_USE = CUT, "A result's hooks must see the gradient of its use", cuts.uses_of_results
     CUSTOM_WRITE = CUT, "A custom op must get a changed input's own memory", cuts.custom_writes
