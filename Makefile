@@ -43,6 +43,7 @@ endef
 conformance: $(INSTALLED)
 	$(BIN)/python -m sweeps.conformance $(ARGS)
 	$(BIN)/python -m sweeps.programs $(ARGS)
+	$(BIN)/python -m sweeps.python_programs $(ARGS)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)

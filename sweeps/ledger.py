@@ -15,6 +15,7 @@ import torch
 PASSED = "passed"
 SKIPPED = "skipped"  # eager mode itself has no answer
 CONTAINED = "contained"  # torch's front end fails, and `firesteel.compile` still matches eager
+KNOWN = "known"  # a difference that `known.py` lists
 NOT_CONTAINED = "not contained"
 WRONG = "wrong"
 ERROR = "error"
@@ -56,6 +57,8 @@ def prepare_process(threads: int) -> None:
     faulthandler.enable()
     logging.disable(logging.ERROR)  # torch logs each failure that the ledger will hold
     torch.set_num_threads(threads)
+    # Or eager's convolutions on a GPU keep 10 bits, and are no judge.
+    torch._C._set_cudnn_allow_tf32(False)
     gc.freeze()  # or each full collection goes through all of torch
 
 

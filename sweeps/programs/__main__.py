@@ -3,8 +3,7 @@
 import argparse
 import sys
 
-from sweeps import ledger
-from sweeps.programs.known import KNOWN
+from sweeps import known, ledger
 from sweeps.programs.running import FIRST_THEMED_SEED, run, shrink
 
 
@@ -21,10 +20,8 @@ def main() -> int:
             program, outcome = shrink(seed, options.device)
             print(f"# seed {seed}: {outcome.status}: {outcome.detail}\n{program}\n", flush=True)
         return 0
-    seeds = [
-        str(seed) for seed in range(options.start, options.start + options.count)[options.shard]
-    ]
-    new = [seed for seed in seeds if seed not in KNOWN]
+    seeds = range(options.start, options.start + options.count)[options.shard]
+    new = [str(seed) for seed in seeds if seed not in known.TENSOR_PROGRAMS]
     outcomes = ledger.sweep(new, lambda seed: run(int(seed), options.device), options).values()
     print(f"{ledger.tally(outcomes)}; {len(seeds) - len(new)} known differences were left out")
     return ledger.exit_status(outcomes)

@@ -62,7 +62,7 @@ def target(name, monkeypatch):
     import firesteel.api.backend  # noqa: F401
 
     owner, attribute, function = patching._locate(NEEDED[name])
-    if hasattr(function, "firesteel_target"):
+    while hasattr(function, "firesteel_target"):
         function = getattr(function, "_original", None) or function.__wrapped__
     is_static = isinstance(vars(owner)[attribute], staticmethod)
 

@@ -121,3 +121,36 @@ def test_a_tensor_that_is_filled_with_a_scalar_tensor_has_eagers_type(value):
         lambda compile: compile(fill)(torch.tensor(value)),
         needs=[] if value == 1.5 else ["infer_fill_type"],
     )
+
+
+@matches_eager(needs=["choose_among_mixed_numbers"])
+def test_the_least_of_an_integer_and_a_float_keeps_its_type(compile):
+    clip = compile(lambda x, step: x * min(step, 2.5))
+    return [clip(torch.arange(3), step) for step in (3, 2, 1, 4)]
+
+
+@matches_eager(needs=["order_sets_by_hash"])
+def test_a_new_set_is_iterated_in_pythons_order(compile):
+    return compile(lambda x, dims: [x * dim for dim in set(dims)])(torch.ones(2), [3, 1, 2])
+
+
+@matches_eager(rules=["container_method"], needs=["at_container_methods"])
+def test_a_set_pops_pythons_element_and_a_deques_copy_is_bounded(compile):
+    def step(x, waiting, history):
+        return x * waiting.pop(), history.copy().maxlen
+
+    return compile(step)(torch.ones(2), {1, 2, 3}, deque([1], maxlen=2))
+
+
+@matches_eager(rules=["escaping_generator"], needs=["at_escaping_generators"])
+def test_a_generator_that_is_returned_has_not_run_yet(compile):
+    def doublings(x):
+        for _ in range(3):
+            yield x.mul_(2)
+
+    def scaled(x):
+        return x * 3
+
+    x = torch.ones(2)
+    first, steps = compile(lambda x: (scaled(x), doublings(x)))(x)
+    return first, x.clone(), next(steps).clone()

@@ -4,6 +4,7 @@ Stock code, which is that of torch, Python and their kin, is named by its place:
 stands for the rest. Any other function is spelt in full, with all that it can read, or refused.
 """
 
+import builtins
 import dis
 import enum
 import functools
@@ -228,6 +229,6 @@ def _globals(function: types.FunctionType, codes: Iterable[types.CodeType]) -> d
         if instruction.opname == "IMPORT_NAME":
             raise Uncacheable(f"the replaced function {function.__name__} imports {name}")
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            scopes = (function.__globals__, function.__builtins__)  # type: ignore[attr-defined]
+            scopes = (function.__globals__, vars(builtins))
             found[name] = [scope[name] for scope in scopes if name in scope][:1]
     return found

@@ -193,7 +193,7 @@ def _private_tables(_modules_and_ops_met: object) -> tuple[Tables, Tables]:
         for each in list(table.values())
         if isinstance(each, type) and each.__module__ == name
     ]
-    registries = [("aten", vars(torch.ops.aten)), *global_decomposition_table.items()]
+    registries: Tables = [("aten", vars(torch.ops.aten)), *global_decomposition_table.items()]
     decomposing = [*_modules(_DECOMPOSING), ("ours", decompositions()), *kernels]
     return decomposing, [*modules, *classes, *registries]
 

@@ -93,7 +93,7 @@ def _is_write(node: Node) -> bool:
 
 def _call_directly(node: Node, aliases: _Aliases) -> None:
     op: Any = node.args[0]
-    bases, examples = list(node.kwargs["_all_bases"]), example_of(node)  # type: ignore[arg-type]
+    bases, examples = _bases_of(node), example_of(node)
     returns, first_base = op._schema.returns, len(examples) - len(bases)
     for index, base in enumerate(bases):
         if not aliases.may_overwrite(base, node):
@@ -115,6 +115,10 @@ def _call_directly(node: Node, aliases: _Aliases) -> None:
             result.replace_all_uses_with(call)
             node.graph.erase_node(result)
     node.graph.erase_node(node)
+
+
+def _bases_of(node: Node) -> list[Node]:
+    return list(node.kwargs["_all_bases"])  # type: ignore[arg-type]
 
 
 def _stand_for(base: Node, result: Node, aliases: _Aliases) -> None:
@@ -163,7 +167,7 @@ def _view(node: Node, prefix: str, bases: list[Node]) -> Node | None:
     if sizes is None:
         return base
     # The offset counts from the storage's start, and a later call's input may lie elsewhere in it.
-    start = example_of(node.kwargs["_all_bases"][index]).storage_offset()  # type: ignore[index]
+    start = example_of(_bases_of(node)[index]).storage_offset()
     if not isinstance(start, int):
         return _insert(node, aten.as_strided.default, base, sizes, strides, offset)
     distance = offset - start if type(offset) is int else _insert(node, operator.sub, offset, start)

@@ -84,7 +84,8 @@ class _Reader:
         self.constants[self.values[node]] = value
 
     def _call(self, source: fx.Node) -> None:
-        value, function = source.meta.get("val"), source.target
+        value: Any = source.meta.get("val")
+        function = source.target
         if isinstance(function, str):
             function = getattr(torch.Tensor, function)
         base = next(iter(source.all_input_nodes), None)

@@ -100,10 +100,12 @@ def _wrappers(scope: Scope, receiver: tuple[Any, ...]) -> dict[Patch, Original]:
             continue
         wrappers[patch] = functools.partial(resolve_name(f"firesteel.{patch.wrapper}"), *receiver)
         owner, attribute, original = _locate(patch)
-        if getattr(original, "firesteel_target", None) != patch.name:
-            is_lasting = scope in (Scope.PROCESS, Scope.RUN)
+        is_lasting = scope in (Scope.PROCESS, Scope.RUN)
+        is_ours = getattr(original, "firesteel_target", None) == patch.name
+        lasting = original.firesteel_rows if is_ours else ()
+        if not is_ours or (is_lasting and patch not in lasting):
             new = wrappers[patch](original) if is_lasting else _switch(patch.name, original)
-            new.firesteel_target = patch.name
+            new.firesteel_target, new.firesteel_rows = patch.name, (*lasting, patch)
             found = vars(owner)[attribute]
             setattr(owner, attribute, new if found is original else type(found)(new))
     return wrappers
@@ -114,7 +116,8 @@ def _locate(patch: Patch) -> tuple[Any, str, Any]:
     module, _, path = patch.name.partition(":")
     inner, _, attribute = path.rpartition(".")
     owner = resolve_name(f"{module}:{inner}")
-    return owner, attribute, getattr(vars(owner)[attribute], "__func__", vars(owner)[attribute])
+    found = vars(owner)[attribute]
+    return owner, attribute, found.__func__ if isinstance(found, staticmethod) else found
 
 
 def _switch(name: str, original: Original) -> Any:

@@ -29,6 +29,7 @@ from firesteel.compat.patches import RELEASE, Scope
 from firesteel.compat.patching import Original
 from firesteel.contain.errors import eager_fails_too, must_pass
 from firesteel.contain.faults import Fault, Reporter
+from firesteel.contain.generators import note_compile
 from firesteel.contain.signals import passing_signals
 from firesteel.contain.snapshot import has_saving_hooks
 from firesteel.ir.origin import Origin
@@ -79,6 +80,7 @@ class FrameHook:
             return convert
 
         def convert_contained(frame: Any, cache_entry: Any, state: Any) -> ConvertFrameReturn:
+            note_compile(sys._getframe(1), is_own=reporter.backend == "firesteel")
             # Dynamo looks for this among its callers, where it would now find us.
             if sys._getframe(1).f_code is _nonrecursive_disable_wrapper_code:
                 return ConvertFrameReturn(apply_to_code=False)

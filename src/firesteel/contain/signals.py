@@ -65,7 +65,7 @@ def passing_signals() -> Iterator[None]:
         finally:
             for number, carrier in carriers.items():
                 if signal.getsignal(number) is carrier:
-                    _replace_handler(number, carrier.handler)
+                    _replace_handler(number, handlers[number])
     except _Interrupt as interrupt:
         if not carriers:  # An outer use has set them.
             raise

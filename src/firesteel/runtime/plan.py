@@ -55,7 +55,8 @@ def make_plan(program: Program, devices: Devices, targets: Targets, trusts_input
     numbers: dict[object, int] = {}
     units: list[Unit] = []
     names: dict[Kernel, str] = {}
-    launches, bound = [], {}
+    bound: dict[str, tuple[int, Numbers]] = {}
+    launches = []
     for kernel in program.kernels:
         batch, instance = batches.get(kernel), instances.get(kernel)
         if batch and kernel is not batch.members[0]:

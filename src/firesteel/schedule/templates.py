@@ -88,7 +88,7 @@ def _instances(family: dict[Kernel, Numbers]) -> Iterator[tuple[Kernel, Instance
     columns = list(zip(*family.values(), strict=True))
     # Places that are equal in every kernel share a symbol, so that equal indices stay equal.
     varying = {column: place for place, column in enumerate(columns) if len(set(column)) > 1}
-    symbols = {}
+    symbols: dict[Numbers, Index] = {}
     for column, place in varying.items():
         name = f"z{len(symbols):04}"  # a launch passes symbols in the order of their names
         lowest = min(column) if min(column) >= 0 else -INFINITY

@@ -15,6 +15,8 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
+    FrozensetVariable,
+    SetVariable,
     SymNodeVariable,
     TensorVariable,
 )
@@ -93,6 +95,26 @@ def format_symbolic_field(original: Original, tx: Any, spec: Any, flags: int) ->
     conversion = ("", "!s", "!r", "!a")[flags & 3]
     template = ConstantVariable.create(f"{{{conversion}:{spec.as_python_constant()}}}")
     tx.call_function(BuiltinVariable(str.format), [template, number], {})
+
+
+def choose_among_mixed_numbers(original: Original, builtin: Any, tx: Any, *pair: Any) -> Any:
+    if all(isinstance(each, SymNodeVariable | ConstantVariable) for each in pair):
+        first, second = (e.sym_num if isinstance(e, SymNodeVariable) else e.value for e in pair)
+        types = {each.python_type() for each in pair}
+        if types == {int, float} and not free_unbacked_symbols((first, second)):
+            return pair[bool(second > first if builtin.fn is max else second < first)]
+    return original(builtin, tx, *pair)
+
+
+def order_sets_by_hash(original: Original, tx: Any, function: Any, args: Any, named: Any) -> Any:
+    """Every loop starts with a call, of `iter`. An outside set already has Python's order."""
+    for each in args:
+        if each.is_realized() and type(each := each.realize()) in (SetVariable, FrozensetVariable):
+            is_rebuilt = each.source is None or tx.output.side_effects.is_modified(each)
+            if is_rebuilt and all(isinstance(key.vt, ConstantVariable) for key in each.items):
+                keys = {key.vt.value: key for key in each.items}
+                each.items = {keys[value]: each.items[keys[value]] for value in set(iter(keys))}
+    return original(tx, function, args, named)
 
 
 def infer_fill_type(original: Original, function: Any, tx: Any, args: Any, named: Any) -> Any:

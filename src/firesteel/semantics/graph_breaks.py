@@ -1,6 +1,9 @@
 """Where Dynamo must break the graph. Each function is a row of `compat/patches.py`."""
 
 import inspect
+import operator
+import re
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -8,9 +11,16 @@ from torch import nn
 from torch._dynamo import exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
-from torch._dynamo.variables import NumpyNdarrayVariable, TensorVariable
+from torch._dynamo.variables import (
+    NumpyNdarrayVariable,
+    SetVariable,
+    TensorVariable,
+    UserDefinedClassVariable,
+    UserDefinedObjectVariable,
+)
+from torch._dynamo.variables.lists import DequeVariable
 
-from firesteel.capture.nodes import example_of
+from firesteel.capture.nodes import example_of, is_in_torch
 from firesteel.capture.observer import traced_line
 from firesteel.compat.patching import Original
 from firesteel.ir.origin import Origin
@@ -20,6 +30,11 @@ from firesteel.semantics.rules import EagerRule
 
 # What an op's error on fake tensors becomes, before torch 2.14 and from then on.
 _OP_ERRORS = exc.TorchRuntimeError, getattr(exc, "FakeTensorObservedException", ())
+
+_IN_PLACE = [getattr(operator, f"i{name}") for name in "add sub mul or and xor".split()]
+_SETTER = re.compile(r"_?(set|use|enable|allow)_\w+|\w*seed(_all)?|flags|fork_rng")
+# Dynamo follows these, and torch's own context managers and transforms are made of them.
+_FOLLOWED_SETTER = re.compile(r"autocast|grad")
 
 
 def at_failing_calls(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -35,9 +50,9 @@ def at_failing_calls(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def at_custom_gradients(journal: Journal, original: Original, function: Any, *args: Any) -> Any:
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        _break_graph(journal, EagerRule.TRANSFORMED_FUNCTION, function.fn_cls)
+        break_graph(journal, EagerRule.TRANSFORMED_FUNCTION, function.fn_cls)
     if torch.is_grad_enabled() and _asks_to_see_none(function.fn_cls):
-        _break_graph(journal, EagerRule.UNUSED_GRADIENTS, function.fn_cls)
+        break_graph(journal, EagerRule.UNUSED_GRADIENTS, function.fn_cls)
     install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
     return original(function, *args)
 
@@ -57,7 +72,7 @@ def at_numpy_scalars(journal: Journal, original: Original, builtin: Any, *call: 
         if torch.is_tensor(scalar) and scalar.dim() == 0 and not scalar.is_complex():
             number = 1.0 if scalar.is_floating_point() else 1
             if torch.result_type(tensor, scalar) != torch.result_type(tensor, number):
-                _break_graph(journal, EagerRule.NUMPY_SCALAR, builtin.fn)
+                break_graph(journal, EagerRule.NUMPY_SCALAR, builtin.fn)
     return original(builtin, *call)
 
 
@@ -67,7 +82,7 @@ def at_padded_encoders(journal: Journal, original: Original, module: Any, *call:
         padding = args[2] if len(args) > 2 else named.get("src_key_padding_mask")
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in encoder.parameters())
         if isinstance(padding, TensorVariable) and not (encoder.training or trains):
-            _break_graph(journal, EagerRule.PADDED_ENCODER, type(encoder))
+            break_graph(journal, EagerRule.PADDED_ENCODER, type(encoder))
     return original(module, *call)
 
 
@@ -78,11 +93,65 @@ def at_handled_ops(
     tx = graph.current_tx if kind in ("call_function", "call_method") else None
     while tx is not None:
         if may_be_caught(target, arguments, tx):
-            _break_graph(journal, EagerRule.HANDLED_OP, target)
+            break_graph(journal, EagerRule.HANDLED_OP, target)
         tx = tx.parent
     return original(graph, *call, **more)
 
 
-def _break_graph(journal: Journal, rule: EagerRule, op: Any) -> NoReturn:
+def at_setters(journal: Journal, original: Original, function: Any, tx: Any, *call: Any) -> Any:
+    name, (args, named) = getattr(function.value, "__name__", ""), call
+    if _SETTER.fullmatch(name) and not re.search("stream|device", name):
+        is_followed = _FOLLOWED_SETTER.search(name) and is_in_torch(tx.f_code.co_filename)
+        is_an_op = any(isinstance(each, TensorVariable) for each in (*args, *named.values()))
+        if not (is_followed or is_an_op):
+            break_graph(journal, EagerRule.GLOBAL_SETTING, function.value)
+    return original(function, tx, *call)
+
+
+def at_backend_flags(journal: Journal, original: Original, *store: Any, **more: Any) -> Any:
+    _effects, owner, name, *_ = store
+    module: Any = getattr(owner, "value", None)
+    if issubclass(type(module), ModuleType) and module.__name__.startswith("torch.backends"):
+        break_graph(journal, EagerRule.GLOBAL_SETTING, f"{module.__name__}.{name}")
+    return original(*store, **more)
+
+
+def at_class_attributes(journal: Journal, original: Original, *store: Any, **more: Any) -> Any:
+    _effects, owner, name, *_ = store
+    if isinstance(owner, UserDefinedClassVariable):
+        break_graph(journal, EagerRule.CLASS_ATTRIBUTE, name)
+    return original(*store, **more)
+
+
+def at_container_methods(journal: Journal, original: Original, tx: Any, *call: Any) -> Any:
+    method = vars(call[0].realize())
+    owner = method.get("obj")
+    name = method.get("name") or getattr(method.get("descriptor"), "__name__", None)
+    copies_deque = isinstance(owner, DequeVariable) and name in ("copy", "__copy__")
+    if copies_deque or (isinstance(owner, SetVariable) and name == "pop"):
+        break_graph(journal, EagerRule.CONTAINER_METHOD, name)
+    return original(tx, *call)
+
+
+def at_container_operators(journal: Journal, original: Original, builtin: Any, *call: Any) -> Any:
+    _tx, args, _named = call
+    if builtin.fn in (operator.add, operator.mul, *_IN_PLACE):
+        first = args[0].realize()
+        is_subclass = isinstance(first, UserDefinedObjectVariable) and builtin.fn in _IN_PLACE
+        is_subclass = is_subclass and issubclass(first.python_type(), dict | list | set)
+        if is_subclass or any(isinstance(each, DequeVariable) for each in args):
+            break_graph(journal, EagerRule.CONTAINER_METHOD, builtin.fn)
+    return original(builtin, *call)
+
+
+def at_escaping_generators(journal: Journal, original: Original, generator: Any, *args: Any) -> Any:
+    """A generator expression is nearly always an argument of the call that broke the graph."""
+    code = generator.get_code()
+    if code.co_name != "<genexpr>" and not is_in_torch(code.co_filename):
+        break_graph(journal, EagerRule.ESCAPING_GENERATOR, code.co_name)
+    return original(generator, *args)
+
+
+def break_graph(journal: Journal, rule: EagerRule, op: Any) -> NoReturn:
     rule.fire(journal, Origin("", getattr(op, "__name__", str(op)), *traced_line() or ()))
     exc.unimplemented(gb_type="Left to eager mode", context="", explanation=rule.reason, hints=[])

@@ -1,0 +1,174 @@
+"""Corrections for objects that exist before a call, which Dynamo copies and later writes back.
+
+That is right only while guards hold all that the copy assumed. Each public function is a row of
+`compat/patches.py`. A *source* is Dynamo's path from the frame to an object.
+"""
+
+import copy
+import re
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+
+from torch._dynamo.exc import raise_observed_exception
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalSource, is_from_optimizer_source, is_from_skip_guard_source
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import (
+    ConstantVariable,
+    ConstDictVariable,
+    DeletedVariable,
+    SetVariable,
+    UserDefinedObjectVariable,
+)
+
+from firesteel.capture.nodes import is_in_torch
+from firesteel.compat.patching import Original
+
+# A model has thousands of these dicts, and each belongs to one object.
+_OWNED_DICT = re.compile(r"(\._(modules|parameters|buffers|\w+_hooks\w*)|\.__dict__)$")
+
+
+def guard_any_alias(original: Original, source: Any, twin: Any) -> Any:
+    guard = original(source, twin)
+    if guard is None and twin is not None and twin != source:
+        return partial(GuardBuilder.DUPLICATE_INPUT, source_b=twin)
+    return guard
+
+
+def guard_written_objects_apart(original: Original, effects: Any, *args: Any, **more: Any) -> Any:
+    by_type: dict[type, list[Any]] = defaultdict(list)
+    for value, variable in _guardable_objects(effects):
+        by_type[type(value)].append(variable)
+    for variables in by_type.values():
+        if len(variables) > 1 and any(map(effects.is_modified, variables)):
+            _guard_apart([variable.source for variable in variables])
+    return original(effects, *args, **more)
+
+
+def guard_reordering(original: Original, effects: Any, *args: Any, **more: Any) -> Any:
+    ordered = effects.output_graph_weakref().guard_on_key_order
+    for value, variable in _guardable_objects(effects):
+        if isinstance(value, OrderedDict) and len(value) > 1 and variable.source in ordered:
+            # Other guards hold the keys in the order of the underlying dict.
+            places = {id(key): place for place, key in enumerate(dict.keys(value))}
+            order = [places[id(key)] for key in OrderedDict.keys(value)]
+            keys = "[*dict.keys({0})]"
+            if order != sorted(order):
+                keys = f"[*map({keys}.__getitem__, {order})]"
+            _guard(
+                f"[*__import__('collections').OrderedDict.keys({{0}})] == {keys}", [variable.source]
+            )
+    return original(effects, *args, **more)
+
+
+def guard_key_order(original: Original, mapping: Any) -> None:
+    original(mapping)
+    if mapping.source is not None:
+        InstructionTranslator.current_tx().output.guard_on_key_order.add(mapping.source)
+
+
+def guard_constant_dict(original: Original, mapping: Any) -> Any:
+    constant = original(mapping)
+    mapping.install_dict_keys_match_guard()
+    return constant
+
+
+def write_back_whole(original: Original, effects: Any, variable: Any, *args: Any) -> Any:
+    if isinstance(variable, SetVariable):
+        variable.should_reconstruct_all = True
+    elif isinstance(variable, ConstDictVariable) and variable.source is not None:
+        variable.install_dict_keys_match_guard()
+        variable.should_reconstruct_all |= isinstance(variable.items, OrderedDict)
+    return original(effects, variable, *args)
+
+
+def guard_empty_dicts_attributes(original: Original, builder: Any, source: Any) -> bool:
+    """The guard on the order of keys returns at once if there are none."""
+    if not original(builder, source):
+        return False
+    value = builder.get(source)
+    return not isinstance(value, dict) or dict.__len__(value) > 0
+
+
+def guard_attribute_names(original: Original, attributes: Any) -> Any:
+    owner = attributes.item
+    if isinstance(owner, UserDefinedObjectVariable) and _is_guardable(owner.source):
+        _guard(f"[*vars({{0}})] == {[*vars(owner.value)]}", [owner.source])
+    return original(attributes)
+
+
+def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
+    effects, owner, name, value, *_ = store
+    is_deletion = type(value) is DeletedVariable and isinstance(owner, UserDefinedObjectVariable)
+    is_new = is_deletion and effects.has_pending_mutation_of_attr(owner, name)
+    if is_deletion and not is_new and _is_guardable(owner.source):
+        is_slot = isinstance(getattr(type(owner.value), name, None), MemberDescriptorType)
+        is_there = hasattr(owner.value, name) if is_slot else name in vars(owner.value)
+        condition = f"hasattr({{0}}, {name!r})" if is_slot else f"({name!r} in vars({{0}}))"
+        _guard(f"{condition} is {is_there}", [owner.source])
+        if not is_there:
+            raise_observed_exception(AttributeError, InstructionTranslator.current_tx())
+    return original(*store, **more)
+
+
+def reach_closure(original: Original, function: Any, tx: Any, *call: Any) -> Any:
+    if function.get_source() is not None or not _has_state(function.fn):
+        return original(function, tx, *call)
+    source = GlobalSource(tx.output.install_global_by_id("__function", function.fn))
+    function = copy.copy(function)
+    function.source = function.source_fn = source
+    return original(function, tx, *call)
+
+
+def _has_state(function: Any) -> bool:
+    """Whether its cells or its defaults hold anything but code."""
+    if not isinstance(function, FunctionType) or is_in_torch(function.__code__.co_filename):
+        return False
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    held = [each for each in defaults if not ConstantVariable.is_base_literal(each)]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is empty.
+            held.append(cell.cell_contents)
+    return not all(isinstance(each, type | FunctionType | ModuleType) for each in held)
+
+
+def _guardable_objects(effects: Any) -> list[tuple[Any, Any]]:
+    """The containers and instances that tracing has looked at, each with its variable."""
+    tracked = ((value, effects[value]) for value in effects.keepalive if value in effects)
+    return [
+        (value, variable)
+        for value, variable in tracked
+        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict)
+        or isinstance(variable, UserDefinedObjectVariable)
+        if _is_guardable(variable.source)
+    ]
+
+
+def _is_guardable(source: Any) -> bool:
+    if source is None:
+        return False
+    try:
+        name = source.make_guard(GuardBuilder.TYPE_MATCH).name
+    except NotImplementedError:  # The object is a constant, or was made by the function.
+        return False
+    is_exempt = is_from_optimizer_source(source) or is_from_skip_guard_source(source)
+    return not is_exempt and not _OWNED_DICT.search(name)
+
+
+def _guard_apart(sources: Sequence[Any]) -> None:
+    ids = ", ".join(f"id({{{place}}})" for place in range(len(sources)))
+    _guard(f"len({{{{{ids}}}}}) == {len(sources)}", sources)
+
+
+def _guard(condition: str, sources: Sequence[Any]) -> None:
+    """`condition` is Python, with a field for each source. It is checked after all other guards."""
+
+    def python_condition(builder: Any, _guard: Any) -> None:
+        code = condition.format(*(builder.arg_ref(source.name) for source in sources))
+        builder.add_python_lambda_leaf_guard_to_root([code], [code])
+
+    install_guard(sources[0].make_guard(python_condition))

@@ -1,0 +1,23 @@
+"""The differences from eager mode that the sweeps accept. docs/conformance.md explains each."""
+
+# These seeds are left out.
+_TENSOR_SEEDS = {
+    "traced strides": [3676, 5767, 6500],
+    "gelu of infinity": [1223, 3239, 6201, 7377, 9132],
+    "a gradient at NaN": [1677, 8946, 9457],
+    "a last place before a discontinuous op": [1987, 2708, 3616, 4680, 8573, 8767, 9673],
+    "rounding, where ours is nearer to float64": [2149, 2814, 7111],
+    "rounding, where eager's may be nearer": [409, 4379, 5745],
+    "AOTAutograd fails on a piece that we cut": [8822],
+    "tracing does not end": [6710],
+}
+TENSOR_PROGRAMS = {seed: reason for reason, seeds in _TENSOR_SEEDS.items() for seed in seeds}
+
+# A failing program is shrunk, and what is left of it must have one of these patterns.
+PYTHON_PROGRAMS = {
+    "autocast is switched without its context manager": r"set_autocast_",
+    "an attribute is added to a tensor after a write to it": r"\.tag = ",
+    "the correction is a graph break, which fullgraph forbids": (
+        r"'fullgraph': True.*(np\.random|squares\(|deque\(|\.pop\(\)|\.shared|\|=)"
+    ),
+}

@@ -1,0 +1,1 @@
+"""Random Python programs, whose side effects must be eager's too."""

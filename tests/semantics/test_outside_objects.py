@@ -1,0 +1,194 @@
+"""Containers and objects that outlive a call end up as Python leaves them."""
+
+import copy
+from collections import OrderedDict, deque
+
+import torch
+
+from tests.programs import matches_eager
+
+SHARED = [1]
+
+
+class Box:
+    pass
+
+
+@matches_eager(needs=["write_back_whole"])
+def test_a_recently_used_entry_is_not_evicted(compile):
+    tables = OrderedDict((name, torch.randn(4)) for name in ("short", "medium", "long"))
+
+    def embed(tokens):
+        tables.move_to_end("short")
+        return tokens + tables["short"]
+
+    return compile(embed)(torch.randn(4)), list(tables)
+
+
+@matches_eager(needs=["write_back_whole"])
+def test_a_set_loses_what_is_taken_from_it(compile):
+    def finish(x, waiting):
+        waiting -= {1}
+        return x + 1
+
+    waiting = {1, 2}
+    return compile(finish)(torch.ones(2), waiting), sorted(waiting)
+
+
+@matches_eager
+def test_a_pop_keeps_the_keys_that_came_later(compile):
+    take = compile(lambda x, table: x * table.pop("a"))
+    tables = [{"a": 2}, {"a": 2, "b": 3}]
+    return [take(torch.ones(2), table) for table in tables], [list(table) for table in tables]
+
+
+@matches_eager(needs=["guard_reordering"])
+def test_a_reordering_between_calls_is_seen(compile):
+    factors = OrderedDict(a=2, b=3)
+    oldest = compile(lambda x: x * next(iter(factors.values())))
+    first = oldest(torch.ones(2))
+    factors.move_to_end("a")
+    return first, oldest(torch.ones(2))
+
+
+@matches_eager(needs=["guard_key_order"])
+def test_a_copy_has_the_order_of_this_calls_dict(compile):
+    step = compile(lambda x, table: (x + 1, table.copy()))
+    return [list(step(torch.ones(2), dict.fromkeys(keys, 0))[1]) for keys in ("ab", "ba")]
+
+
+@matches_eager(needs=["guard_constant_dict"])
+def test_a_dict_that_gains_a_key_has_another_text(compile):
+    describe = compile(lambda x, table: (x + 1, bool(table), str(table)))
+    return [describe(torch.ones(2), table) for table in ({}, {"a": 1})]
+
+
+@matches_eager(needs=["guard_any_alias"])
+def test_an_argument_that_was_a_global_may_be_another_list_later(compile):
+    def grow(x, items):
+        length = len(SHARED)
+        items.append(0)
+        return x * length
+
+    SHARED[:], other, step = [1], [1], compile(grow)
+    step(torch.ones(2), SHARED)
+    SHARED.pop()
+    return step(torch.ones(2), other), len(SHARED), other
+
+
+@matches_eager(needs=["guard_written_objects_apart"])
+def test_two_objects_that_come_to_be_one_see_each_others_writes(compile):
+    def update(x, written, read):
+        written.scale = 3
+        return x * read.scale
+
+    first, second, step = Box(), Box(), compile(update)
+    first.scale = second.scale = 2
+    return step(torch.ones(2), first, second), step(torch.ones(2), second, second)
+
+
+@matches_eager(needs=["guard_deletion"])
+def test_deleting_an_attribute_twice_is_an_error_that_can_be_handled(compile):
+    def forget(x, box):
+        try:
+            del box.cached
+        except AttributeError:
+            return x * 2
+        return x * 3
+
+    box, step = Box(), compile(forget)
+    box.cached = 1
+    return step(torch.ones(2), box), step(torch.ones(2), box)
+
+
+@matches_eager(needs=["reach_closure"])
+def test_a_new_context_manager_updates_the_dict_of_its_closure(compile):
+    usage = {"blocks": 0}
+
+    class Counted:
+        def __enter__(self):
+            usage["blocks"] += 1
+
+        def __exit__(self, *error):
+            return False
+
+    def block(hidden):
+        with Counted():
+            return hidden.tanh() * 3
+
+    step = compile(block)
+    return [step(torch.randn(5)) for _ in range(3)], usage["blocks"]
+
+
+@matches_eager
+def test_an_object_that_is_made_and_stored_needs_no_guard(compile):
+    def remember(x, table):
+        table["last"] = Box()
+        return x + 1
+
+    table = {}
+    return compile(remember)(torch.ones(2), table), type(table["last"])
+
+
+@matches_eager(needs=["guard_empty_dicts_attributes"])
+def test_an_attribute_of_a_dict_without_keys_can_change(compile):
+    class Settings(dict):
+        scale = 2
+
+    settings = Settings()
+    step = compile(lambda x: x * settings.scale + len(settings.copy()))
+    first = step(torch.ones(2))
+    settings.scale = 3
+    return first, step(torch.ones(2))
+
+
+@matches_eager(needs=["guard_attribute_names"])
+def test_a_copy_has_the_attributes_that_came_later(compile):
+    box, step = Box(), compile(lambda x, box: (x + 1, copy.copy(box)))
+    box.first = 1
+    step(torch.ones(2), box)
+    box.second = 2
+    return vars(step(torch.ones(2), box)[1])
+
+
+@matches_eager(rules=["class_attribute"], needs=["at_class_attributes"])
+def test_an_instance_sees_what_was_set_on_its_class(compile):
+    class Counted:
+        calls = 0
+
+        def scaled(self, x):
+            return x * self.calls
+
+    def step(x, counted):
+        Counted.calls += 1
+        return counted.scaled(x)
+
+    return compile(step)(torch.ones(2), Counted())
+
+
+@matches_eager(rules=["container_method"], needs=["at_container_operators"])
+def test_a_repeated_deque_keeps_to_its_length(compile):
+    def double(x):
+        return x * 2
+
+    def note(x, history):
+        repeated = history * 3
+        return double(x), list(repeated)
+
+    return compile(note)(torch.ones(2), deque([0], maxlen=2))
+
+
+@matches_eager
+def test_a_property_is_deleted_by_its_own_code(compile):
+    class Cache:
+        scale = 2
+        entry = property(lambda self: 1, None, lambda self: setattr(self, "scale", 3))
+
+    def scaled(x, cache):
+        return x * cache.scale
+
+    def clear(x, cache):
+        del cache.entry
+        return scaled(x, cache)
+
+    return compile(clear)(torch.ones(2), Cache())
