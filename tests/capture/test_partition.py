@@ -78,4 +78,18 @@ def test_an_input_with_a_gradient_is_not_read_again_after_its_update(device):
         result = compile(square)(hidden := x * 2, x)
         return hidden, torch.autograd.grad((hidden + result).sum(), x)
 
-    compare(program, needs=["capture.partition._never_recompute_from"])
+    compare(program, needs=["capture.partition._overwritten_inputs"])
+
+
+def test_an_overwritten_input_is_not_saved_for_its_size(device):
+    def shift(x):
+        picked = x[torch.arange(x.shape[0] // 3, device=x.device)]
+        picked[1:] = picked[:-1].clone()
+        return picked, x.sin()
+
+    def program(compile):
+        x = torch.randn(12, device=device, requires_grad=True)
+        return torch.autograd.grad(sum(map(torch.sum, compile(shift)(x))), x)
+
+    with torch._functorch.config.patch(BUDGETS[0]):
+        compare(program, dynamic=True, rules=["result_in_use"], needs=["save_unrepeatable_results"])

@@ -1,11 +1,13 @@
 """Splits the joint graph into forward and backward: torch's min-cut, told what we can fuse."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
+from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -22,8 +24,9 @@ _CHEAP = (aten.sub.Tensor, aten._to_copy.default, aten.clone.default)
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     _skip_detaches(joint.graph)
     _eliminate_common_subexpressions(joint.graph)
-    for overwritten in _overwritten_inputs(joint.graph):
-        _never_recompute_from(overwritten)
+    for node in _readers_of(_overwritten_inputs(joint.graph)):
+        if _storage(node) is not None:  # By the time of backward, the input holds its new value.
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
     for node in joint.graph.nodes:
         # The min-cut believes that a loss needs its log-probabilities in memory, and saves them.
         traced_from = str(node.meta.get("original_aten"))  # not always the very same object
@@ -44,6 +47,8 @@ def save_unrepeatable_results(
         if is_pinned or (has_effects(node.target) and not must_recompute(node)):
             results = [node, *filter(is_unpacking, node.users)]
             saved.update({each: None for each in results if torch.is_tensor(example_of(each))})
+    # Or an input that has changed would be saved, only to be asked for its size.
+    saved.update(dict.fromkeys(filter(is_sym_node, _readers_of(_overwritten_inputs(joint)))))
     return list(saved)
 
 
@@ -85,13 +90,11 @@ def _overwritten_inputs(joint: fx.Graph) -> list[fx.Node]:
     return [write.all_input_nodes[0] for write in writes] + inputs
 
 
-def _never_recompute_from(overwritten: fx.Node) -> None:
-    """By the time of the backward pass, this input will hold its new value."""
-    for user in overwritten.users:
-        if _storage(user) == _storage(overwritten):
-            _never_recompute_from(user)
-        elif _storage(user) is not None:
-            user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+def _readers_of(tensors: Iterable[fx.Node]) -> Iterator[fx.Node]:
+    """Directly, or through views."""
+    for tensor in tensors:
+        for user in tensor.users:
+            yield from _readers_of([user]) if _storage(user) == _storage(tensor) else [user]
 
 
 def _eliminate_common_subexpressions(graph: fx.Graph) -> None:
