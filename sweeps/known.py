@@ -9,7 +9,6 @@ _TENSOR_SEEDS = {
     "rounding, where ours is nearer to float64": [2149, 2814, 7111],
     "rounding, where eager's may be nearer": [409, 4379, 5745],
     "AOTAutograd fails on a piece that we cut": [8822],
-    "tracing does not end": [6710],
 }
 TENSOR_PROGRAMS = {seed: reason for reason, seeds in _TENSOR_SEEDS.items() for seed in seeds}
 

@@ -172,6 +172,8 @@ class _Blanks(dict[str, object]):
             "at": lambda: ":, " * self["d"],
             "slice": lambda: draw.choice(_SLICES),
             "k": lambda: draw.choice((1, 2, 2, 3, 4)),
+            # Torch takes many minutes to trace thousands of pieces of a symbolic size.
+            "piece": lambda: max(self["k"], self.x.shape[self["d"]] // 100),
             "j": lambda: draw.randint(1, 3),
             "m": lambda: draw.choice((3, 4, 8, 10, 20, 100)),
             "n": lambda: (

@@ -22,7 +22,7 @@ VIEWS = (
     "{x}.unflatten({d}, (-1, {k}))",
     "{x}.unflatten({d}, ({k}, -1))",
     "{x}.chunk({k}, {d})[-1]",
-    "{x}.split({k}, {d})[0]",
+    "{x}.split({piece}, {d})[0]",
     "{x}.diagonal({signed}, {d}, {e})",
     "{x}.unfold({d}, {k}, {j})",
     "{x}.detach()",

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import firesteel
-from firesteel.compat.patches import PATCHES, Scope
 
 
 @pytest.fixture(autouse=True)
@@ -138,6 +137,5 @@ def test_moved_private_modules_give_warnings_and_eager_results():
         "sys.modules['torch._dynamo.types'] = None\n"
         "assert torch.compile(lambda x: x + 1, backend='firesteel')(torch.ones(1)) == 2"
     )
-    lost = [patch for patch in PATCHES if patch.scope is Scope.PROCESS and patch.is_needed]
-    # One for each patch that could not load, and one for the compiler itself.
-    assert done.stderr.count("A newer Firesteel may know this version of torch") == len(lost) + 1
+    assert done.stderr.count("has no usable torch._dynamo.convert_frame:CatchErrorsWrapper") == 1
+    assert done.stderr.count("It runs in eager mode. A newer Firesteel may know this version") == 1

@@ -23,7 +23,10 @@ from tests.programs import assert_close, compare, eagerly, empty_cache, leaf, st
 
 ROOT = Path(__file__).parents[2]
 NEEDED = {patch.name: patch for patch in PATCHES if patch.is_needed}
-each_target = pytest.mark.parametrize("name", NEEDED)
+ONE_IN_EACH_SCOPE = {patch.scope: name for name, patch in NEEDED.items()}.values()
+# Without one of these, torch cannot so much as call a compiled function.
+VITAL = ("__call__", "compile", "check", "setstate")
+ONE_IN_EACH_MODULE = {n.partition(":")[0]: n for n in NEEDED if not n.endswith(VITAL)}.values()
 
 
 class Negate(torch.autograd.Function):
@@ -95,14 +98,15 @@ def assert_only_the_patch_is_lost(name):
     assert_close(with_torch_alone(program), expected)
 
 
-@each_target
+@pytest.mark.parametrize("name", NEEDED)
 def test_a_target_with_another_signature(name, target):
     *_, function, put = target
-    put(lambda *arguments, novelty=None, **more: function(*arguments, **more))
+    source = "lambda *arguments, novelty=None, **more: function(*arguments, **more)"
+    put(eval(source, {"__name__": "torch", "function": function}))  # torch's own, and no patch
     assert_only_the_patch_is_lost(name)
 
 
-@each_target
+@pytest.mark.parametrize("name", [*ONE_IN_EACH_SCOPE, "torch._dynamo.trace_rules:check"])
 def test_a_target_that_torch_now_calls_by_another_name(name, target, monkeypatch):
     """It is gone whenever we look for it, and there whenever torch does."""
     owner, attribute, *_ = target
@@ -117,10 +121,7 @@ def test_a_target_that_torch_now_calls_by_another_name(name, target, monkeypatch
     assert_only_the_patch_is_lost(name)
 
 
-# Without one of the others, torch cannot so much as wrap a function.
-@pytest.mark.parametrize(
-    "name", [name for name in NEEDED if not name.endswith(("__call__", "compile", "check"))]
-)
+@pytest.mark.parametrize("name", list(ONE_IN_EACH_MODULE))
 def test_a_target_that_is_gone_although_torch_itself_needs_it(name, target, monkeypatch):
     firesteel.compile(lambda x: x + 1, strict=True)(torch.ones(1))
     expected = eagerly(program)

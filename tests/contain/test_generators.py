@@ -13,10 +13,8 @@ DRAWS = {"torch": lambda: torch.randint(2**62, ()).item(), "python": random.rand
 
 @pytest.mark.parametrize(
     ("generator", "needs"),
-    [
-        ("torch", ["trace_without_rewinding", "leave_generators_alone"]),
-        ("python", [TORCH_ALONE]),  # "spare_pythons_generator" cannot be switched off
-    ],
+    # "TraceWithoutRewinding" and "spare_pythons_generator" cannot be switched off.
+    [("torch", [TORCH_ALONE, "leave_generators_alone"]), ("python", [TORCH_ALONE])],
 )
 def test_a_thread_that_draws_during_a_compile_gets_no_number_twice(generator, needs, monkeypatch):
     drawn = []

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.programs import matches_eager
+from tests.programs import compare, matches_eager
 
 
 @pytest.fixture(autouse=True)
@@ -58,3 +58,19 @@ def test_a_backends_flag_is_set_before_the_ops_that_follow(compile):
     with torch.backends.__allow_nonbracketed_mutation():
         torch.backends.mkldnn.enabled = True
         return compile(without)(torch.ones(2))
+
+
+@pytest.mark.no_kernels("it runs as Python")
+def test_under_fullgraph_a_function_that_changes_a_setting_runs_as_python():
+    def in_doubles(x):
+        torch.set_default_dtype(torch.float64)
+        ones = torch.ones(2)
+        torch.set_default_dtype(torch.float32)
+        return x + ones
+
+    def program(compile):
+        step = compile(in_doubles, fullgraph=True)
+        return [step(torch.randn(2)) for _ in range(2)]
+
+    _, [warning] = compare(program, faults=["capture"], rules=["global_setting"], kernels=False)
+    assert "fullgraph=True forbids a break, so in_doubles now runs as Python" in warning

@@ -154,3 +154,16 @@ def test_a_generator_that_is_returned_has_not_run_yet(compile):
     x = torch.ones(2)
     first, steps = compile(lambda x: (scaled(x), doublings(x)))(x)
     return first, x.clone(), next(steps).clone()
+
+
+@matches_eager(rules=["escaping_generator"], needs=["at_returned_generators"])
+def test_a_generator_expression_that_is_the_result_has_not_run_yet(compile):
+    def doubled(x):
+        return x.mul_(2)
+
+    def doublings(x):
+        doubled(x)
+        return (x.mul_(2) for _ in range(3))
+
+    steps = compile(doublings)(x := torch.ones(2))
+    return x.clone(), next(steps).clone()

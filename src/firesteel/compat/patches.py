@@ -14,8 +14,8 @@ class Scope(Enum):
     PROCESS = auto()  # from the backend's import on, for frames whose backend is ours
     RUN = auto()  # in a program under `firesteel run` or `firesteel minify`
     CAPTURE = auto()  # while Dynamo captures one of our frames
-    BREAKS = auto()  # the same, for breaks that are worth an error under `fullgraph`
-    OPTIONAL_BREAKS = auto()  # the same, unless `fullgraph` makes a break an error
+    BREAKS = auto()  # the same, for breaks that are worth the whole frame under `fullgraph`
+    OPTIONAL_BREAKS = auto()  # the same, unless `fullgraph` forbids a break
     OBSERVING = auto()  # the first attempt at a frame
     STATIC_RETRY = auto()
     BREAKING_RETRY = auto()
@@ -75,6 +75,9 @@ PATCHES = (
           "random:setstate(state)",
           "Dynamo's C++ code rewinds Python's generator, which other threads may have drawn from.",
           since=(2, 12)),
+    Patch(Scope.PROCESS, "contain.generators:TraceWithoutRewinding",
+          f"{_CONVERTER}trace_frame(code, ...)",
+          "The generators are rewound after tracing, whoever drew from them meanwhile."),
     Patch(Scope.RUN, "launch.redirect:redirected",
           "torch:compile(model, ...)",
           "An unchanged program asks for Inductor."),
@@ -164,9 +167,6 @@ PATCHES = (
     Patch(Scope.CAPTURE, "semantics.random_numbers:leave_generator_opaque",
           "torch._dynamo.variables.misc:RandomVariable.is_supported_random_obj(val)",
           "A random.Random gives the same numbers at every call."),
-    Patch(Scope.CAPTURE, "contain.generators:trace_without_rewinding",
-          f"{_CONVERTER}trace_frame(code, ...)",
-          "The generators are rewound after tracing, whoever drew from them meanwhile."),
     Patch(Scope.CAPTURE, "contain.frame:skip_unless_sequential",
           "torch._dynamo.trace_rules:check(obj, is_inlined_call[, frame])",
           "No graph starts in torch's own code, although an nn.Sequential can be a whole model."),
@@ -206,6 +206,10 @@ PATCHES = (
     Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_escaping_generators",
           f"{_FUNCTIONS}LocalGeneratorObjectVariable.reconstruct(self, codegen)",
           "A generator that outlives the graph is run to its end, and replaced by its items."),
+    Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_returned_generators",
+          "torch._dynamo.symbolic_convert:"
+          "InstructionTranslator.replace_tos_if_return_is_generator(self)",
+          "A generator that is returned is run to its end, and replaced by its items."),
     Patch(Scope.BREAKS, "semantics.legacy_constructors:at_converted_data",
           f"{_VARIABLES}UserDefinedClassVariable.call_function{_CALL}",
           "torch.Tensor keeps an array's type, and stacks tensors that it should read as numbers."),

@@ -39,6 +39,10 @@ def install(scope: Scope, *receiver: Any) -> None:
     _wrappers(scope, receiver)
 
 
+def is_any_applied() -> bool:
+    return bool(_active.get(None))
+
+
 def suspended() -> AbstractContextManager[None]:
     return _switched_to(None)
 

@@ -34,6 +34,7 @@ from firesteel.contain.signals import passing_signals
 from firesteel.contain.snapshot import has_saving_hooks
 from firesteel.ir.origin import Origin
 from firesteel.semantics.checkpoints import prefer_older_code
+from firesteel.semantics.graph_breaks import is_a_rules_break
 from firesteel.semantics.rules import EagerRule
 
 # Each static retry uses up one of the frame's few cache entries, so it is no way to go on for ever.
@@ -178,6 +179,10 @@ class FrameRecovery:
                 return self._as_python_this_once()
             EagerRule.FREQUENT_ERRORS.fire(self.reporter.journal, origin)
             return self._retry(patching.applied(Scope.BREAKING_RETRY)) or self._give_up()
+        if self.fullgraph and is_a_rules_break(error):  # Torch alone would not have refused it.
+            outcome = f"fullgraph=True forbids a break, so {self.code.co_name} now runs as Python."
+            self.reporter.report(Fault("capture", error, [origin], outcome))
+            return self._give_up()
         self._let_through(error)
         if self.reporter.settings.strict:
             self.reporter.report(Fault("capture", cause, [origin], ""))

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import skip_code
 
+from firesteel.compat import patching
 from firesteel.compat.patching import Original
 
 Site = tuple[int, CodeType, int]  # a running frame, and its instruction
@@ -40,13 +41,21 @@ def spare_pythons_generator(_reporter_of: Any, setstate: Original) -> Original:
     return wraps(setstate)(setstate_unless_after_compile)
 
 
-def trace_without_rewinding(trace: Any, *args: Any, **kwargs: Any) -> Any:
+class TraceWithoutRewinding:
     """Dynamo knows the functions that set a state by identity, so they cannot be replaced. Its
     code that calls them is run with modules in which they do nothing."""
-    if _own_compile.get() is not None:
+
+    def __init__(self, _reporter_of: Any, trace: Any) -> None:
+        self.__wrapped__ = trace
+
+    @property
+    def __call__(self) -> Original:
+        """A property leaves no frame of ours in the tracebacks of another backend."""
+        trace = self.__wrapped__
+        if not patching.is_any_applied() or _own_compile.get() is None:
+            return trace
         names = {**trace.__globals__, **_WITHOUT_REWINDING}
-        trace = FunctionType(trace.__code__, names, closure=trace.__closure__)
-    return trace(*args, **kwargs)
+        return FunctionType(trace.__code__, names, closure=trace.__closure__)
 
 
 def leave_generators_alone(_original: Original) -> AbstractContextManager[None]:

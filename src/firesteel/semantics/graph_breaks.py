@@ -31,6 +31,7 @@ from firesteel.semantics.rules import EagerRule
 # What an op's error on fake tensors becomes, before torch 2.14 and from then on.
 _OP_ERRORS = exc.TorchRuntimeError, getattr(exc, "FakeTensorObservedException", ())
 
+_BY_A_RULE = "Left to eager mode"
 _IN_PLACE = [getattr(operator, f"i{name}") for name in "add sub mul or and xor".split()]
 _SETTER = re.compile(r"_?(set|use|enable|allow)_\w+|\w*seed(_all)?|flags|fork_rng")
 # Dynamo follows these, and torch's own context managers and transforms are made of them.
@@ -144,14 +145,25 @@ def at_container_operators(journal: Journal, original: Original, builtin: Any, *
     return original(builtin, *call)
 
 
-def at_escaping_generators(journal: Journal, original: Original, generator: Any, *args: Any) -> Any:
-    """A generator expression is nearly always an argument of the call that broke the graph."""
-    code = generator.get_code()
-    if code.co_name != "<genexpr>" and not is_in_torch(code.co_filename):
+def at_escaping_generators(
+    journal: Journal, original: Original, generator: Any, codegen: Any
+) -> Any:
+    """At a break, a generator expression is nearly always an argument of the call that broke."""
+    code, end = generator.get_code(), getattr(codegen.tx.output, "compile_subgraph_reason", None)
+    is_argument = code.co_name == "<genexpr>" and (end is None or end.graph_break)
+    if not (is_argument or is_in_torch(code.co_filename)):
         break_graph(journal, EagerRule.ESCAPING_GENERATOR, code.co_name)
-    return original(generator, *args)
+    return original(generator, codegen)
+
+
+def at_returned_generators(_journal: Journal, _original: Original, _tx: Any) -> None:
+    """Left as it is, the result is met by `at_escaping_generators`."""
 
 
 def break_graph(journal: Journal, rule: EagerRule, op: Any) -> NoReturn:
     rule.fire(journal, Origin("", getattr(op, "__name__", str(op)), *traced_line() or ()))
-    exc.unimplemented(gb_type="Left to eager mode", context="", explanation=rule.reason, hints=[])
+    exc.unimplemented(gb_type=_BY_A_RULE, context="", explanation=rule.reason, hints=[])
+
+
+def is_a_rules_break(error: Exception) -> bool:
+    return isinstance(error, exc.Unsupported) and str(error).startswith(_BY_A_RULE)
