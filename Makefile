@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 PRETRAINED := tests/integrations/test_pretrained_models.py
 
-.PHONY: demo test lint test-gpu test-tools test-models test-matrix bench conformance
+.PHONY: demo test lint test-gpu test-tools test-models test-matrix bench scaling conformance
 
 demo: $(INSTALLED)
 	$(BIN)/python -m examples.train_unet $(ARGS)
@@ -47,6 +47,9 @@ conformance: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+scaling: $(INSTALLED)
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
