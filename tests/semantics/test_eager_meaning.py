@@ -325,7 +325,7 @@ def test_a_float32_region_under_autocast_has_float32_gradients(compile):
     return torch.autograd.grad(scores.sum(), (x, weight))
 
 
-@matches_eager(needs=["capture.partition._never_recompute_from"])
+@matches_eager(needs=["capture.partition._overwritten_inputs"])
 def test_backward_uses_the_copy_of_a_buffer_that_forward_then_updates(compile):
     def contrast(weight, queue):
         scores = (weight * queue.clone()).sin()

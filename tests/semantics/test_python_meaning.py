@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import firesteel
-from tests.programs import compare, leaf, matches_eager
+from tests.programs import compare, leaf, matches_eager, until
 
 
 @matches_eager(needs=["guard_method"])
@@ -127,6 +127,40 @@ def test_a_tensor_that_is_filled_with_a_scalar_tensor_has_eagers_type(value):
 def test_the_least_of_an_integer_and_a_float_keeps_its_type(compile):
     clip = compile(lambda x, step: x * min(step, 2.5))
     return [clip(torch.arange(3), step) for step in (3, 2, 1, 4)]
+
+
+@matches_eager(needs=["choose_among_mixed_numbers"])
+def test_the_greatest_of_a_number_and_a_tuple_is_pythons_error(compile):
+    widen = compile(lambda x, sizes: (x + 1, max(sizes)), dynamic=True)
+    with pytest.raises(TypeError, match="not supported between"):
+        widen(torch.ones(3), [3, 2, (1, "a")])
+    return widen(torch.ones(3), [3, 2])
+
+
+@matches_eager(needs=until((2, 13), "compare_every_item"))
+def test_a_constant_is_found_among_symbolic_sizes(compile):
+    def scale(x):
+        found = 8 in x.shape, (8, 2) in [x.shape], True in [size == 8 for size in x.shape]
+        return x * sum(found), {4, 8}.difference(x.shape)
+
+    scale = compile(scale)
+    return [scale(torch.ones(rows, 2)) for rows in (3, 5, 8, 4, 8)]
+
+
+@matches_eager(needs=["compare_every_item"])
+def test_a_constant_is_found_among_tensors_and_objects_that_equal_it(compile):
+    class Token:
+        def __init__(self, text):
+            self.text = text
+
+        def __eq__(self, other):
+            return self.text == other
+
+    def step(x, tokens):
+        y = x + ("end" in tokens) + (None in [x, x])
+        return y, repr(3 in [x.sum()])
+
+    return compile(step)(torch.ones(3), [Token("start"), Token("end")])
 
 
 @matches_eager(needs=["order_sets_by_hash"])

@@ -58,7 +58,7 @@ class TraceWithoutRewinding:
         return FunctionType(trace.__code__, names, closure=trace.__closure__)
 
 
-def leave_generators_alone(_original: Original) -> AbstractContextManager[None]:
+def leave_generators_alone(_original: Original, *_device: Any) -> AbstractContextManager[None]:
     return nullcontext()
 
 

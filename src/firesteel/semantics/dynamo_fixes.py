@@ -4,14 +4,17 @@ Each is a row of `compat/patches.py`, which says why. `tx` is Dynamo's translato
 """
 
 import inspect
+import operator
 from collections import deque
 from types import FunctionType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
+from torch._dynamo.utils import specialize_symnode
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
@@ -19,10 +22,14 @@ from torch._dynamo.variables import (
     SetVariable,
     SymNodeVariable,
     TensorVariable,
+    UserDefinedObjectVariable,
 )
+from torch._dynamo.variables.lists import BaseListVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
 from firesteel.compat.patching import Original
+
+_ORDERED_WITH_NUMBERS = int, float, torch.Tensor
 
 
 def round_to_digits(
@@ -98,12 +105,48 @@ def format_symbolic_field(original: Original, tx: Any, spec: Any, flags: int) ->
 
 
 def choose_among_mixed_numbers(original: Original, builtin: Any, tx: Any, *pair: Any) -> Any:
+    if any(isinstance(each, SymNodeVariable) for each in pair) and None not in pair:
+        if not all(issubclass(each.python_type(), _ORDERED_WITH_NUMBERS) for each in pair):
+            return None  # The graph breaks, and Python compares them or raises its own error.
     if all(isinstance(each, SymNodeVariable | ConstantVariable) for each in pair):
         first, second = (e.sym_num if isinstance(e, SymNodeVariable) else e.value for e in pair)
         types = {each.python_type() for each in pair}
         if types == {int, float} and not free_unbacked_symbols((first, second)):
             return pair[bool(second > first if builtin.fn is max else second < first)]
     return original(builtin, tx, *pair)
+
+
+def compare_every_item(
+    original: Original, items: Any, wanted: Any, tx: Any, *args: Any, **more: Any
+) -> Any:
+    items = list(items)
+    for item in items if wanted.is_python_constant() else ():
+        if _may_equal(item, wanted) and _equals(tx, item, wanted):
+            return ConstantVariable.create(True)
+    return original(items, wanted, tx, *args, **more)
+
+
+def _may_equal(item: Any, constant: Any) -> bool:
+    """Although the item is no constant itself."""
+    if item.is_python_constant():
+        return False
+    if isinstance(item, UserDefinedObjectVariable):
+        return item.python_type().__eq__ is not object.__eq__
+    if isinstance(item, SymNodeVariable | TensorVariable):
+        return isinstance(constant.as_python_constant(), int | float)
+    return isinstance(item, BaseListVariable) and isinstance(constant, BaseListVariable)
+
+
+def _equals(tx: Any, item: Any, constant: Any) -> bool:
+    if item.python_type() is bool:  # Sympy cannot compare a condition with a number.
+        item = specialize_symnode(item)
+    answer = specialize_symnode(
+        BuiltinVariable(operator.eq).call_function(tx, [item, constant], {})
+    )
+    if not answer.is_python_constant():
+        reason = "`in` compares a constant with an item whose value is known only at run time."
+        unimplemented(gb_type="Data-dependent search", context="", explanation=reason, hints=[])
+    return bool(answer.as_python_constant())
 
 
 def order_sets_by_hash(original: Original, tx: Any, function: Any, args: Any, named: Any) -> Any:

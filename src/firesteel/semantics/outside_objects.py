@@ -65,8 +65,8 @@ def guard_reordering(original: Original, effects: Any, *args: Any, **more: Any) 
     return original(effects, *args, **more)
 
 
-def guard_key_order(original: Original, mapping: Any) -> None:
-    original(mapping)
+def guard_key_order(original: Original, mapping: Any, *args: Any, **more: Any) -> None:
+    original(mapping, *args, **more)
     if mapping.source is not None:
         InstructionTranslator.current_tx().output.guard_on_key_order.add(mapping.source)
 
