@@ -42,8 +42,9 @@ def _judge(program: Program, arguments: dict[str, bool]) -> Outcome:
     faults = [each["error"] for each in report["fallbacks"]]
     if not faults:
         return outcome(ledger.PASSED)
-    is_torchs = _fails_in_torch_alone(program, arguments)
-    return outcome(ledger.CONTAINED if is_torchs else ledger.ERROR, faults[0][:300])
+    is_by_design = arguments["fullgraph"] and all("Left to eager mode" in each for each in faults)
+    is_contained = is_by_design or _fails_in_torch_alone(program, arguments)
+    return outcome(ledger.CONTAINED if is_contained else ledger.ERROR, faults[0][:300])
 
 
 def _fails_in_torch_alone(program: Program, arguments: dict[str, bool]) -> bool:
