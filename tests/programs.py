@@ -149,3 +149,8 @@ def leaf(*shape):
 def until(release, *names):
     """For `needs`, `rules` or `faults`, where a later torch has mended its fault."""
     return list(names) if release >= patches.RELEASE else []
+
+
+def since(release, *names):
+    """The same, where an earlier torch did not have the fault."""
+    return list(names) if release <= patches.RELEASE else []

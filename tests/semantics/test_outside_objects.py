@@ -2,10 +2,12 @@
 
 import copy
 from collections import OrderedDict, deque
+from enum import Enum
+from typing import ClassVar
 
 import torch
 
-from tests.programs import matches_eager
+from tests.programs import matches_eager, since
 
 SHARED = [1]
 
@@ -25,7 +27,7 @@ def test_a_recently_used_entry_is_not_evicted(compile):
     return compile(embed)(torch.randn(4)), list(tables)
 
 
-@matches_eager(needs=["write_back_whole"])
+@matches_eager(needs=since((2, 12), "write_back_whole"))
 def test_a_set_loses_what_is_taken_from_it(compile):
     def finish(x, waiting):
         waiting -= {1}
@@ -151,7 +153,26 @@ def test_a_copy_has_the_attributes_that_came_later(compile):
     return vars(step(torch.ones(2), box)[1])
 
 
-@matches_eager(rules=["class_attribute"], needs=["at_class_attributes"])
+@matches_eager(needs=["guard_class_attribute"])
+def test_a_change_to_a_class_between_calls_is_seen(compile):
+    Mode = Enum("Mode", ["TRAIN", "TEST"])
+
+    class Config:
+        scale, name, mode = 2, "a", Mode.TRAIN
+        sizes: ClassVar = [1]
+
+    def step(x):
+        Config.sizes.append(0)
+        return x * Config.scale, Config.name, Config.mode.name, len(Config.sizes)
+
+    step, results = compile(step), []
+    for name, value in ("scale", 2), ("scale", 3), ("name", "b"), ("mode", Mode.TEST):
+        setattr(Config, name, value)
+        results.append((step(torch.ones(2)), Config.sizes.pop()))
+    return results
+
+
+@matches_eager(rules=since((2, 12), "class_attribute"), needs=["at_class_attributes"])
 def test_an_instance_sees_what_was_set_on_its_class(compile):
     class Counted:
         calls = 0
@@ -166,7 +187,7 @@ def test_an_instance_sees_what_was_set_on_its_class(compile):
     return compile(step)(torch.ones(2), Counted())
 
 
-@matches_eager(rules=["container_method"], needs=["at_container_operators"])
+@matches_eager(rules=["container_method"], needs=since((2, 12), "at_container_operators"))
 def test_a_repeated_deque_keeps_to_its_length(compile):
     def double(x):
         return x * 2

@@ -15,9 +15,9 @@ def test_random_python_keeps_its_results_and_side_effects(first):
 
 
 def test_a_lost_side_effect_is_found():
-    waiting = Variable(0, "set", "argument", "{1, 2}")
-    finish = Statement(f"{waiting.path} -= {{1}}")
-    program = Program((waiting,), (finish,), (Call((), (0, 0.5, "a")),))
+    recent = Variable(0, "OrderedDict", "argument", "OrderedDict(a=1, b=2)")
+    use = Statement(f"{recent.path}.move_to_end('a')")
+    program = Program((recent,), (use,), (Call((), (0, 0.5, "a")),))
     assert judge(program, {"fullgraph": False}).status == ledger.PASSED
     with switched_off("write_back_whole"):
         assert judge(program, {"fullgraph": False}).status == ledger.WRONG

@@ -5,17 +5,24 @@ That is right only while guards hold all that the copy assumed. Each public func
 """
 
 import copy
+import inspect
 import re
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import Enum
 from functools import partial
 from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from torch._dynamo.exc import raise_observed_exception
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalSource, is_from_optimizer_source, is_from_skip_guard_source
+from torch._dynamo.source import (
+    AttrSource,
+    GlobalSource,
+    is_from_optimizer_source,
+    is_from_skip_guard_source,
+)
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -23,6 +30,7 @@ from torch._dynamo.variables import (
     DeletedVariable,
     SetVariable,
     UserDefinedObjectVariable,
+    VariableTracker,
 )
 
 from firesteel.capture.nodes import is_in_torch
@@ -99,6 +107,16 @@ def guard_attribute_names(original: Original, attributes: Any) -> Any:
     if isinstance(owner, UserDefinedObjectVariable) and _is_guardable(owner.source):
         _guard(f"[*vars({{0}})] == {[*vars(owner.value)]}", [owner.source])
     return original(attributes)
+
+
+def guard_class_attribute(original: Original, owner: Any, tx: Any, name: str) -> Any:
+    is_fixed = issubclass(owner.value, Enum) or owner.value.__module__.partition(".")[0] == "torch"
+    if not is_fixed and not name.startswith("__") and _is_guardable(owner.source):
+        with suppress(AttributeError):
+            value = inspect.getattr_static(owner.value, name)
+            if ConstantVariable.is_literal(value) or isinstance(value, Enum):
+                return VariableTracker.build(tx, value, AttrSource(owner.source, name))
+    return original(owner, tx, name)
 
 
 def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
