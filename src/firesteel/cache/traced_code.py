@@ -141,7 +141,8 @@ def _common_code(_public: _Snapshot, decomposing: _Snapshot) -> _CommonCode:
     for owner, table in decomposing.tables:
         for name, value in list(table.items()):
             # Torch's many Meta kernels are in the modules too.
-            if is_foreign(value) if name == _META else _is_code(value):
+            is_meta = type(name) is type(_META) and name == _META  # `==` would parse a text
+            if is_foreign(value) if is_meta else _is_code(value):
                 common.add(f"{owner}:{name}", value)
     common.follow_names()
     return common

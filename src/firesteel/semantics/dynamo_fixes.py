@@ -105,9 +105,9 @@ def format_symbolic_field(original: Original, tx: Any, spec: Any, flags: int) ->
 
 
 def choose_among_mixed_numbers(original: Original, builtin: Any, tx: Any, *pair: Any) -> Any:
-    if any(isinstance(each, SymNodeVariable) for each in pair) and None not in pair:
-        if not all(issubclass(each.python_type(), _ORDERED_WITH_NUMBERS) for each in pair):
-            return None  # The graph breaks, and Python compares them or raises its own error.
+    is_symbolic = any(isinstance(each, SymNodeVariable) for each in pair) and None not in pair
+    if is_symbolic and not all(issubclass(x.python_type(), _ORDERED_WITH_NUMBERS) for x in pair):
+        return None  # The graph breaks, and Python compares them or raises its own error.
     if all(isinstance(each, SymNodeVariable | ConstantVariable) for each in pair):
         first, second = (e.sym_num if isinstance(e, SymNodeVariable) else e.value for e in pair)
         types = {each.python_type() for each in pair}
