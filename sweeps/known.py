@@ -8,7 +8,7 @@ _TENSOR_SEEDS = {
     "a last place before a discontinuous op": [1987, 2708, 3616, 4680, 8573, 8767, 9673],
     "rounding, where ours is nearer to float64": [2149, 2814, 7111],
     "rounding, where eager's may be nearer": [409, 4379, 5745, 10427],
-    "rounding on a GPU": [10784, 10971, 10982],
+    "rounding of data that is huge or far from zero": [10784, 10971, 10982],
     "AOTAutograd fails on a piece that we cut": [8822, 10245, 10874],
 }
 TENSOR_PROGRAMS = {seed: reason for reason, seeds in _TENSOR_SEEDS.items() for seed in seeds}
@@ -18,6 +18,6 @@ PYTHON_PROGRAMS = {
     "autocast is switched without its context manager": r"set_autocast_",
     "an attribute is added to a tensor after a write to it": r"\.tag = ",
     "the correction is a graph break, which fullgraph forbids": (
-        r"'fullgraph': True.*(np\.random|squares\(|deque\(|\.pop\(\)|\.shared|\|=)"
+        r"'fullgraph': True.*(np\.random|squares\(|deque\(|\.pop\(\)|\.shared|__closure__|\|=)"
     ),
 }

@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict, deque
+from contextlib import suppress
 from enum import Enum
 from typing import ClassVar
 
@@ -101,6 +102,40 @@ def test_deleting_an_attribute_twice_is_an_error_that_can_be_handled(compile):
     box, step = Box(), compile(forget)
     box.cached = 1
     return step(torch.ones(2), box), step(torch.ones(2), box)
+
+
+@matches_eager(needs=["guard_deletion"])
+def test_an_attribute_that_is_set_and_deleted_is_gone_whether_it_was_there_or_not(compile):
+    def borrow(x, box):
+        box.scratch = 2
+        scaled = x * box.scratch
+        del box.scratch
+        return scaled
+
+    box, step = Box(), compile(borrow)
+    box.scratch = 1
+    return [(step(torch.ones(2), box), list(vars(box))) for _ in range(2)]
+
+
+@matches_eager(needs=["guard_deletion"])
+def test_a_slot_cannot_be_deleted_twice_in_one_call(compile):
+    class Slotted:
+        __slots__ = ("cached",)
+
+    def double(x):
+        return x * 2
+
+    def forget(x):
+        doubled = double(x)
+        del box.cached
+        with suppress(AttributeError):
+            del box.cached
+            doubled = x
+        return doubled
+
+    box = Slotted()
+    box.cached = 1
+    return compile(forget)(torch.ones(2))
 
 
 @matches_eager(needs=["reach_closure"])

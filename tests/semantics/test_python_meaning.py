@@ -168,6 +168,15 @@ def test_a_new_set_is_iterated_in_pythons_order(compile):
     return compile(lambda x, dims: [x * dim for dim in set(dims)])(torch.ones(2), [3, 1, 2])
 
 
+@matches_eager(needs=["order_sets_by_hash"])
+def test_a_new_set_is_unpacked_in_pythons_order(compile):
+    def step(x, dims):
+        first, *others = set(dims)
+        return x * first, others, [*set(dims)]
+
+    return compile(step)(torch.ones(2), [3, 1, 2])
+
+
 @matches_eager(rules=["container_method"], needs=["at_container_methods"])
 def test_a_set_pops_pythons_element_and_a_deques_copy_is_bounded(compile):
     def step(x, waiting, history):
@@ -201,3 +210,33 @@ def test_a_generator_expression_that_is_the_result_has_not_run_yet(compile):
 
     steps = compile(doublings)(x := torch.ones(2))
     return x.clone(), next(steps).clone()
+
+
+@matches_eager(rules=["function_attribute"], needs=["at_function_lookups"])
+def test_an_inner_function_is_found_to_be_callable(compile):
+    def step(x):
+        def scale():
+            return x
+
+        y = x + 1
+        return y * (scale() if hasattr(scale, "__call__") else 3)  # noqa: B004
+
+    return compile(step)(torch.ones(2))
+
+
+@matches_eager(rules=["function_attribute"], needs=["at_function_attributes"])
+def test_an_inner_function_has_a_class(compile):
+    def double(x):
+        return x * 2
+
+    def step(x):
+        def inner():
+            pass
+
+        try:
+            kind = inner.__class__.__name__
+        except AttributeError:
+            kind = None
+        return double(x), kind
+
+    return compile(step)(torch.ones(2))

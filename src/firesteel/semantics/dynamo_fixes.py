@@ -149,15 +149,15 @@ def _equals(tx: Any, item: Any, constant: Any) -> bool:
     return bool(answer.as_python_constant())
 
 
-def order_sets_by_hash(original: Original, tx: Any, function: Any, args: Any, named: Any) -> Any:
-    """Every loop starts with a call, of `iter`. An outside set already has Python's order."""
-    for each in args:
-        if each.is_realized() and type(each := each.realize()) in (SetVariable, FrozensetVariable):
-            is_rebuilt = each.source is None or tx.output.side_effects.is_modified(each)
-            if is_rebuilt and all(isinstance(key.vt, ConstantVariable) for key in each.items):
-                keys = {key.vt.value: key for key in each.items}
-                each.items = {keys[value]: each.items[keys[value]] for value in set(iter(keys))}
-    return original(tx, function, args, named)
+def order_sets_by_hash(original: Original, iterated: Any, tx: Any) -> Any:
+    """An outside set already has Python's order."""
+    if type(iterated) in (SetVariable, FrozensetVariable):
+        items = iterated.items
+        is_rebuilt = iterated.source is None or tx.output.side_effects.is_modified(iterated)
+        if is_rebuilt and all(isinstance(key.vt, ConstantVariable) for key in items):
+            keys = {key.vt.value: key for key in items}
+            iterated.items = {keys[value]: items[keys[value]] for value in set(iter(keys))}
+    return original(iterated, tx)
 
 
 def infer_fill_type(original: Original, function: Any, tx: Any, args: Any, named: Any) -> Any:

@@ -12,6 +12,7 @@ from torch._dynamo import exc
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import (
+    NestedUserFunctionVariable,
     NumpyNdarrayVariable,
     SetVariable,
     TensorVariable,
@@ -36,6 +37,10 @@ _IN_PLACE = [getattr(operator, f"i{name}") for name in "add sub mul or and xor".
 _SETTER = re.compile(r"_?(set|use|enable|allow)_\w+|\w*seed(_all)?|flags|fork_rng")
 # Dynamo follows these, and torch's own context managers and transforms are made of them.
 _FOLLOWED_SETTER = re.compile(r"autocast|grad")
+# Every function has these, but not Dynamo's stand-in for one that the traced code defines.
+_UNKNOWN_ATTRIBUTES = (
+    "__builtins__ __call__ __class__ __closure__ __get__ __globals__ __kwdefaults__"
+).split()
 
 
 def at_failing_calls(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -124,10 +129,33 @@ def at_class_attributes(journal: Journal, original: Original, *store: Any, **mor
     return original(*store, **more)
 
 
+def at_function_attributes(journal: Journal, original: Original, tx: Any, name: str) -> Any:
+    _break_if_unknown(journal, tx.stack[-1], name)
+    return original(tx, name)
+
+
+def at_function_lookups(journal: Journal, original: Original, tx: Any, *call: Any) -> Any:
+    called, args, _named = call
+    # Other values are not looked at, since that would add guards.
+    if len(args) > 1 and type(args[0]) is NestedUserFunctionVariable and _is_lookup(called):
+        _break_if_unknown(journal, args[0], getattr(args[1], "value", ""))
+    return original(tx, *call)
+
+
+def _is_lookup(called: Any) -> bool:
+    return called.is_python_constant() and called.as_python_constant() in (getattr, hasattr)
+
+
+def _break_if_unknown(journal: Journal, owner: Any, name: str) -> None:
+    if name in _UNKNOWN_ATTRIBUTES and type(owner) is NestedUserFunctionVariable:
+        break_graph(journal, EagerRule.FUNCTION_ATTRIBUTE, name)
+
+
 def at_container_methods(journal: Journal, original: Original, tx: Any, *call: Any) -> Any:
     method = vars(call[0].realize())
     owner = method.get("obj")
-    name = method.get("name") or getattr(method.get("descriptor"), "__name__", None)
+    name = method.get("name") or method.get("method_name")
+    name = name or getattr(method.get("descriptor"), "__name__", None)
     copies_deque = isinstance(owner, DequeVariable) and name in ("copy", "__copy__")
     if copies_deque or (isinstance(owner, SetVariable) and name == "pop"):
         break_graph(journal, EagerRule.CONTAINER_METHOD, name)

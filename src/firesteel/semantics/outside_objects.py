@@ -122,12 +122,13 @@ def guard_class_attribute(original: Original, owner: Any, tx: Any, name: str) ->
 def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
     effects, owner, name, value, *_ = store
     is_deletion = type(value) is DeletedVariable and isinstance(owner, UserDefinedObjectVariable)
-    is_new = is_deletion and effects.has_pending_mutation_of_attr(owner, name)
-    if is_deletion and not is_new and _is_guardable(owner.source):
+    if is_deletion and _is_guardable(owner.source):
         is_slot = isinstance(getattr(type(owner.value), name, None), MemberDescriptorType)
         is_there = hasattr(owner.value, name) if is_slot else name in vars(owner.value)
         condition = f"hasattr({{0}}, {name!r})" if is_slot else f"({name!r} in vars({{0}}))"
         _guard(f"{condition} is {is_there}", [owner.source])
+        if effects.has_pending_mutation_of_attr(owner, name):
+            is_there = type(effects.load_attr(owner, name, deleted_ok=True)) is not DeletedVariable
         if not is_there:
             raise_observed_exception(AttributeError, InstructionTranslator.current_tx())
     return original(*store, **more)

@@ -43,6 +43,7 @@ class EagerRule(Enum):
     LEGACY_CONSTRUCTOR = BREAK, "Traced, this constructor does not convert arrays and tensors"
     CONTAINER_METHOD = BREAK, "Traced, this operation on a container does something else"
     CLASS_ATTRIBUTE = BREAK, "Instances and subclasses must see a class's new attribute"
+    FUNCTION_ATTRIBUTE = BREAK, "Traced, an inner function does not have this attribute"
     ESCAPING_GENERATOR = BREAK, "A generator that outlives the graph must not be run ahead"
     FUNCTORCH = EAGER_GRAPH, "Under torch.func, inputs have no memory to compute on"
     FORWARD_AD = EAGER_GRAPH, "A compiled graph computes no forward-mode gradients"
