@@ -365,3 +365,10 @@ def test_gradient_of_a_product_with_an_imaginary_number(compile):
 def test_mistakes_that_tracing_lets_through_still_raise(mistake, message):
     with pytest.raises(RuntimeError, match=message):
         firesteel.compile(mistake, strict=True)(torch.rand(256, 256))
+
+
+@matches_eager(needs=["start_unwritten"])
+def test_a_weight_inside_a_flat_buffer_gets_no_nan_from_an_unused_result(compile):
+    weight = torch.nn.Parameter(torch.arange(-2.0, 3.0)[2:])
+    _logarithm, shifted = compile(lambda w: (w.log(), w + 1))(weight)
+    return torch.autograd.grad(shifted.sum(), weight)

@@ -32,6 +32,13 @@ def test_a_write_keeps_its_targets_order(write, device):
     with_strides(step, lambda: torch.randn(3, 4, 5, device=device).permute(2, 0, 1))
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_index_fill_of_a_part_of_a_transposed_tensor(trains, device):
+    table = torch.randn(6, 5, device=device, requires_grad=trains).t()
+    columns = torch.tensor([1, 4], device=device)
+    with_strides(lambda x: x[:3].index_fill(1, columns, 2.0) * 3, lambda: table)
+
+
 def test_roll_of_an_image_with_its_channels_last(device):
     image = torch.randn(2, 4, 5, 3, device=device).permute(0, 3, 1, 2)
     with_strides(lambda x: x.roll(1, 2) + 1, lambda: image)

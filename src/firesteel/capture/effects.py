@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from firesteel.capture.nodes import calls_of, example_of, op_name, placeholders_of
 from firesteel.capture.tensors import storage_of, tensors_in
+from firesteel.compat.patching import Original
 from firesteel.lowering.graph import Effects
 
 _TORCH_NAMESPACES = ("aten", "prims", "higher_order", "profiler")
@@ -62,6 +63,17 @@ def _written_storages(module: GraphModule) -> set[int]:
             if not value.is_inference() and value._version > 0:
                 written.append(value)
     return {storage for storage in map(storage_of, written) if storage is not None}
+
+
+def start_unwritten(
+    original: Original, converter: Any, described: Any, *args: Any, **more: Any
+) -> Any:
+    """A row of `compat/patches.py`, so that a counter above zero means a write."""
+    is_new = converter.get_tensor_memo(described) is None and not described.is_view
+    fake = original(converter, described, *args, **more)
+    if is_new and not fake.is_inference() and fake._version:
+        torch._C._autograd._unsafe_set_version_counter((fake,), (0,))
+    return fake
 
 
 def is_only_a_statistic(node: Node) -> bool:

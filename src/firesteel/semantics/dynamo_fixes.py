@@ -150,14 +150,27 @@ def _equals(tx: Any, item: Any, constant: Any) -> bool:
 
 
 def order_sets_by_hash(original: Original, iterated: Any, tx: Any) -> Any:
+    _order_if_set(iterated, tx)
+    return original(iterated, tx)
+
+
+def extend_in_hash_order(
+    original: Original, receiver: Any, tx: Any, *call: Any, **named: Any
+) -> Any:
+    match call:
+        case ("extend", [items], _) | ([items], _):
+            _order_if_set(items.realize(), tx)
+    return original(receiver, tx, *call, **named)
+
+
+def _order_if_set(variable: Any, tx: Any) -> None:
     """An outside set already has Python's order."""
-    if type(iterated) in (SetVariable, FrozensetVariable):
-        items = iterated.items
-        is_rebuilt = iterated.source is None or tx.output.side_effects.is_modified(iterated)
+    if type(variable) in (SetVariable, FrozensetVariable):
+        items = variable.items
+        is_rebuilt = variable.source is None or tx.output.side_effects.is_modified(variable)
         if is_rebuilt and all(isinstance(key.vt, ConstantVariable) for key in items):
             keys = {key.vt.value: key for key in items}
-            iterated.items = {keys[value]: items[keys[value]] for value in set(iter(keys))}
-    return original(iterated, tx)
+            variable.items = {keys[value]: items[keys[value]] for value in set(iter(keys))}
 
 
 def infer_fill_type(original: Original, function: Any, tx: Any, args: Any, named: Any) -> Any:

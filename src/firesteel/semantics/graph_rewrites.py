@@ -40,6 +40,10 @@ def keep_eager_strides(module: GraphModule) -> None:
             changed = _repeat_before(node, spare)
             changed.meta["example_value"] = example_of(spare)
             _become(node, "copy_", first, changed)
+        elif op is aten.index_fill:  # Eager mode fills a clone.
+            spare = _call_before(node, "clone", first)
+            _become(node, "copy_", spare, _repeat_before(node, first))
+            node.meta["example_value"] = example_of(spare)
         elif op is aten.batch_norm and _is_normalised_contiguously(value):
             node.update_arg(0, _call_before(node, "contiguous", first))
         elif op is aten.roll and value.is_cpu and _is_rolled_channels_last(node, value):
