@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import firesteel
 from tests.eager import check
+from tests.programs import compare
 
 
 def test_one_graph_serves_every_size(randn):
@@ -96,6 +97,13 @@ def test_a_formula_that_is_one_broadcasts(randn):
         return table - first, F.mse_loss(*torch.broadcast_tensors(first, table))
 
     check(centre, randn(5), randn(4, 3), then=[(randn(7), randn(2, 6))], dynamic=True)
+
+
+def test_a_formula_that_is_one_fills_a_result_of_one_element():
+    def program(compile):
+        return compile(lambda x: F.dropout(x[1::2], 0.01), dynamic=True)(torch.randn(3))
+
+    compare(program)
 
 
 def test_a_size_that_no_kernel_uses(randn):

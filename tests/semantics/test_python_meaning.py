@@ -172,6 +172,7 @@ def test_a_new_set_is_iterated_in_pythons_order(compile):
 def test_a_new_set_is_unpacked_in_pythons_order(compile):
     def step(x, dims):
         first, *others = set(dims)
+        others += set(dims)
         return x * first, others, [*set(dims)]
 
     return compile(step)(torch.ones(2), [3, 1, 2])

@@ -139,7 +139,7 @@ PATCHES = (
           "A list is extended by a set in the order of insertion.", since=(2, 13)),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:extend_in_hash_order",
           f"{_VARIABLES}ListVariable.list_extend{_CALL}",
-          "The same, for +=.", since=(2, 16)),
+          "The same, for +=.", since=(2, 15)),
     Patch(Scope.CAPTURE, "semantics.legacy_constructors:name_the_size",
           f"{_VARIABLES}UserDefinedClassVariable.call_function{_CALL}",
           "torch.Tensor(x.shape) takes the sizes for its elements."),

@@ -22,4 +22,5 @@ def _dropout(site: Site, x: View, rate: Any, training: bool | None) -> list[Any]
     mask = site.builder.allocate(f"{site.node.name}_mask", site.node.meta[1]).whole
     call_in_place(site, torch.ops.aten.bernoulli_.float, mask, 1 - rate)
     space = site.space(x.sizes)
-    return [space.read(x) * (space.read(mask, x.dtype) * (1 / (1 - rate))), mask]
+    scale = space.read(mask, x.dtype) * (1 / (1 - rate))
+    return [space.result(space.read(x) * scale), mask]

@@ -80,11 +80,13 @@ class Site:
         assert hint(product(space.sizes)) == hint(product(target.sizes)), "a result does not fit"
         coordinates = [space.at[dim] for dim, size in enumerate(space.sizes) if size != 1]
         dims = [dim for dim, size in enumerate(target.sizes) if size != 1]
-        sizes = [target.sizes[dim] for dim in dims]
-        if len(dims) != len(coordinates) or result.is_reshaped:
+        # A lone element stays a row, since the space may spell its size 1 as a formula.
+        sizes = [target.sizes[dim] for dim in dims] or [1]
+        strides = [target.strides[dim] for dim in dims] or [1]
+        if len(sizes) != len(coordinates) or result.is_reshaped:
             position = dot(space.at, dense_strides(space.sizes))
             coordinates = unravel(position, dense_strides(sizes))
-        index = dot(coordinates, [target.strides[dim] for dim in dims]) + target.offset
+        index = dot(coordinates, strides) + target.offset
         value = cast(result.value, target.dtype, loose=True)
         self.builder.write(Store(target.buffer, index, value), space.axes(), (), self.node.origin)
 
