@@ -90,7 +90,8 @@ def cache_events():
 
 
 def _assert_needed(correction, program, expected, arguments):
-    if any(is_named(patch, correction) and not patch.is_needed for patch in patches.PATCHES):
+    rows = [patch for patch in patches.PATCHES if is_named(patch, correction)]
+    if rows and not any(row.is_needed for row in rows):
         return
     with switched_off(correction), empty_cache():
         try:
@@ -151,6 +152,6 @@ def until(release, *names):
     return list(names) if release >= patches.RELEASE else []
 
 
-def since(release, *names):
-    """The same, where an earlier torch did not have the fault."""
-    return list(names) if release <= patches.RELEASE else []
+def between(first, last, *names):
+    """The same, where an earlier torch did not have the fault either."""
+    return list(names) if first <= patches.RELEASE <= (last or patches.RELEASE) else []

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from tests.programs import matches_eager, since
+from tests.programs import between, matches_eager, until
 
 SHARED = [1]
 
@@ -17,7 +17,7 @@ class Box:
     pass
 
 
-@matches_eager(needs=["write_back_whole"])
+@matches_eager(needs=until((2, 15), "write_back_whole"))
 def test_a_recently_used_entry_is_not_evicted(compile):
     tables = OrderedDict((name, torch.randn(4)) for name in ("short", "medium", "long"))
 
@@ -28,7 +28,7 @@ def test_a_recently_used_entry_is_not_evicted(compile):
     return compile(embed)(torch.randn(4)), list(tables)
 
 
-@matches_eager(needs=since((2, 12), "write_back_whole"))
+@matches_eager(needs=between((2, 13), (2, 14), "write_back_whole"))
 def test_a_set_loses_what_is_taken_from_it(compile):
     def finish(x, waiting):
         waiting -= {1}
@@ -60,7 +60,7 @@ def test_a_copy_has_the_order_of_this_calls_dict(compile):
     return [list(step(torch.ones(2), dict.fromkeys(keys, 0))[1]) for keys in ("ab", "ba")]
 
 
-@matches_eager(needs=["guard_constant_dict"])
+@matches_eager(needs=until((2, 15), "guard_constant_dict"))
 def test_a_dict_that_gains_a_key_has_another_text(compile):
     describe = compile(lambda x, table: (x + 1, bool(table), str(table)))
     return [describe(torch.ones(2), table) for table in ({}, {"a": 1})]
@@ -167,7 +167,7 @@ def test_an_object_that_is_made_and_stored_needs_no_guard(compile):
     return compile(remember)(torch.ones(2), table), type(table["last"])
 
 
-@matches_eager(needs=["guard_empty_dicts_attributes"])
+@matches_eager(needs=until((2, 15), "guard_empty_dicts_attributes"))
 def test_an_attribute_of_a_dict_without_keys_can_change(compile):
     class Settings(dict):
         scale = 2
@@ -207,7 +207,7 @@ def test_a_change_to_a_class_between_calls_is_seen(compile):
     return results
 
 
-@matches_eager(rules=since((2, 12), "class_attribute"), needs=["at_class_attributes"])
+@matches_eager(rules=between((2, 13), None, "class_attribute"), needs=["at_class_attributes"])
 def test_an_instance_sees_what_was_set_on_its_class(compile):
     class Counted:
         calls = 0
@@ -222,7 +222,9 @@ def test_an_instance_sees_what_was_set_on_its_class(compile):
     return compile(step)(torch.ones(2), Counted())
 
 
-@matches_eager(rules=["container_method"], needs=since((2, 12), "at_container_operators"))
+@matches_eager(
+    rules=["container_method"], needs=between((2, 13), (2, 14), "at_container_operators")
+)
 def test_a_repeated_deque_keeps_to_its_length(compile):
     def double(x):
         return x * 2

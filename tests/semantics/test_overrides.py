@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.programs import compare, leaf, matches_eager
+from tests.programs import compare, leaf, matches_eager, until
 
 PRODUCTS = (torch.mm, torch.ops.aten.mm.default)
 
@@ -67,4 +67,4 @@ def test_subclass_in_forward_and_backward(trains):
         gradients = [torch.autograd.grad(y.sum(), weight)[0] for y in results if trains]
         return [each.as_subclass(torch.Tensor) for each in results + gradients]
 
-    compare(program, needs=["leave_first_call_unwatched"] * trains)
+    compare(program, needs=until((2, 14), "leave_first_call_unwatched") * trains)

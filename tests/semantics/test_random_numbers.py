@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.programs import compare, matches_eager
+from tests.programs import compare, matches_eager, until
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
@@ -18,7 +18,7 @@ def test_a_random_gain_scales_a_tensor(fullgraph):
     compare(program, rules=[] if fullgraph else ["python_random"], needs=["at_draws"])
 
 
-@matches_eager(needs=["leave_generator_opaque"])
+@matches_eager(needs=until((2, 14), "leave_generator_opaque"))
 def test_a_programs_own_generator_advances(compile):
     generator = random.Random(0)
     step = compile(lambda x: x + generator.randint(0, 1000))
