@@ -35,7 +35,9 @@ def test_threads_compile_and_call_one_model_at_once(training):
         for _ in range(50):
             assert_close(results(compiled, batch), expected)
 
-    with ThreadPoolExecutor(len(batches)) as threads:
+    # Each call sets this and sets it back, for the whole process in torch 2.10 and 2.11.
+    restored = torch._dynamo.config.patch(assume_static_by_default=True)
+    with restored, ThreadPoolExecutor(len(batches)) as threads:
         list(threads.map(serve, batches))
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import firesteel
 from firesteel.compat.patches import RELEASE
-from tests.programs import compare, leaf, matches_eager, until
+from tests.programs import between, compare, leaf, matches_eager, until
 
 
 @matches_eager(needs=["guard_method"])
@@ -239,7 +239,9 @@ def test_an_inner_function_is_found_to_be_callable(compile):
     return compile(step)(torch.ones(2))
 
 
-@matches_eager(rules=["function_attribute"], needs=until((2, 13), "at_function_attributes"))
+@matches_eager(
+    rules=["function_attribute"], needs=between((2, 12), (2, 13), "at_function_attributes")
+)
 def test_an_inner_function_has_a_class(compile):
     def double(x):
         return x * 2

@@ -58,6 +58,12 @@ _WRITE_BACK = f"{_EFFECTS}.codegen_update_mutated(self, cg, ...)"
 _ANY_CALL = f"{_TRANSLATOR}.call_function(self, fn, args, kwargs)"
 _WRAP = "torch._dynamo.eval_frame:_TorchDynamoContext.__call__(self, fn)"
 _CALL = "(self, tx, args, kwargs)"
+# The classes that hold these methods of sets and lists.
+if RELEASE >= (2, 15):
+    _SET, _LIST = "torch._dynamo.variables.sets:BaseSetVariable", f"{_VARIABLES}VariableTracker"
+else:
+    _SET = _VARIABLES + ("SetVariable" if RELEASE >= (2, 12) else "ConstDictVariable")
+    _LIST = f"{_VARIABLES}ListVariable"
 _AOT = "torch._functorch._aot_autograd"
 
 # fmt: off
@@ -129,16 +135,16 @@ PATCHES = (
           "torch._dynamo.variables.lists:iter_contains(items, search, tx, ...)",
           "A constant is sought only among constants, so `8 in x.shape` misses a symbolic size."),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:order_sets_by_hash",
-          f"{_VARIABLES}SetVariable.unpack_var_sequence(self, tx)",
+          f"{_SET}.unpack_var_sequence(self, tx)",
           "A set is unpacked in the order of insertion."),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:order_sets_by_hash",
-          f"{_VARIABLES}SetVariable.tp_iter_impl(self, tx)",
+          f"{_SET}.tp_iter_impl(self, tx)",
           "A set is iterated in the order of insertion.", since=(2, 13)),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:extend_in_hash_order",
-          f"{_VARIABLES}ListVariable.call_method(self, tx, name, args, kwargs)",
+          f"{_LIST}.call_method(self, tx, name, args, kwargs)",
           "A list is extended by a set in the order of insertion.", since=(2, 13)),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:extend_in_hash_order",
-          f"{_VARIABLES}ListVariable.list_extend{_CALL}",
+          f"{_VARIABLES}BaseListVariable.list_extend{_CALL}",
           "The same, for +=.", since=(2, 15)),
     Patch(Scope.CAPTURE, "semantics.legacy_constructors:name_the_size",
           f"{_VARIABLES}UserDefinedClassVariable.call_function{_CALL}",

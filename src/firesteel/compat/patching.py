@@ -120,8 +120,6 @@ def _locate(patch: Patch) -> tuple[Any, str, Any]:
     module, _, path = patch.name.partition(":")
     inner, _, attribute = path.rpartition(".")
     owner = resolve_name(f"{module}:{inner}")
-    if isinstance(owner, type):  # Releases move methods between a class and its bases.
-        owner = next((each for each in owner.__mro__ if attribute in vars(each)), owner)
     found = vars(owner)[attribute]
     return owner, attribute, found.__func__ if isinstance(found, staticmethod) else found
 
