@@ -6,12 +6,12 @@ _TENSOR_SEEDS = {
     "gelu of infinity": [1223, 3239, 6201, 7377, 9132],
     "a gradient at NaN": [1677, 8946, 9457],
     "a last place before a discontinuous op": [1987, 2708, 3616, 4680, 8573, 8767, 9673],
-    "rounding, where ours is nearer to float64": [2149, 2814, 7111, 11317, 11743],
-    "rounding, where eager's may be nearer": [409, 4379, 5745, 10427, 11070],
-    "rounding of data that is huge or far from zero": [10784, 10971, 10982, 11369, 11497],
+    "rounding, where ours is nearer to float64": [2149, 2814, 7111, 11317, 11743, 12011],
+    "rounding, where eager's may be nearer": [409, 4379, 5745, 10427, 11070, 12153],
+    "rounding of data that is huge or far from zero": [10784, 10971, 10982, 11369, 11497, 11908],
     "the mean that var_mean gives of infinity": [11554],
     "a split of a written input is no view of it": [11072],
-    "AOTAutograd fails on a piece that we cut": [8822, 10245, 10874],
+    "AOTAutograd fails on a piece that we cut": [8822, 10245, 10874, 11964],
 }
 TENSOR_PROGRAMS = {seed: reason for reason, seeds in _TENSOR_SEEDS.items() for seed in seeds}
 

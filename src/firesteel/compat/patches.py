@@ -62,8 +62,7 @@ _CALL = "(self, tx, args, kwargs)"
 if RELEASE >= (2, 15):
     _SET, _LIST = "torch._dynamo.variables.sets:BaseSetVariable", f"{_VARIABLES}VariableTracker"
 else:
-    _SET = _VARIABLES + ("SetVariable" if RELEASE >= (2, 12) else "ConstDictVariable")
-    _LIST = f"{_VARIABLES}ListVariable"
+    _SET, _LIST = f"{_VARIABLES}SetVariable", f"{_VARIABLES}ListVariable"
 _AOT = "torch._functorch._aot_autograd"
 
 # fmt: off
@@ -136,7 +135,10 @@ PATCHES = (
           "A constant is sought only among constants, so `8 in x.shape` misses a symbolic size."),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:order_sets_by_hash",
           f"{_SET}.unpack_var_sequence(self, tx)",
-          "A set is unpacked in the order of insertion."),
+          "A set is unpacked in the order of insertion.", since=(2, 12)),
+    Patch(Scope.CAPTURE, "semantics.dynamo_fixes:order_sets_by_hash",
+          f"{_VARIABLES}ConstDictVariable.unpack_var_sequence(self, tx)",
+          "The same, where a set is a kind of dict.", until=(2, 11)),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:order_sets_by_hash",
           f"{_SET}.tp_iter_impl(self, tx)",
           "A set is iterated in the order of insertion.", since=(2, 13)),
