@@ -113,3 +113,8 @@ def test_the_gradient_of_a_smooth_loss_does_not_hide_a_nan(randn):
     x = randn(4, 9) * 2
     x[1, 2] = torch.nan
     check(lambda x, y: F.smooth_l1_loss(x, y, beta=0.7), x.requires_grad_(), randn(4, 9))
+
+
+@pytest.mark.parametrize("order", [2, 3, -2])
+def test_the_norm_of_one_huge_element_is_finite(randn, order):
+    check(lambda x: (x * 1e30).norm(order, 1), randn(5, 1))

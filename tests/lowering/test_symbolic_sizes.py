@@ -106,5 +106,13 @@ def test_a_formula_that_is_one_fills_a_result_of_one_element():
     compare(program)
 
 
+def test_the_offset_into_an_empty_tensor_divides_by_no_zero(randn):
+    def second_half(x):
+        thinned = x[max(2, len(x) - 30) :: max(1, len(x) // 20)].clone()
+        return thinned[min(100, len(thinned) // 2) :], x.sum(1) + 1
+
+    check(second_half, randn(24, 0), then=[(randn(6, 0),)], dynamic=True)
+
+
 def test_a_size_that_no_kernel_uses(randn):
     check(lambda x: x.flatten()[:5] * 2, randn(4, 3), then=[(randn(6, 7),)], dynamic=True)

@@ -95,3 +95,22 @@ def test_every_op_that_a_rule_names_exists():
         if getattr(getattr(call, "func", 0), "id", 0) == "ops_named"
     ]
     assert named and [name for name in " ".join(named).split() if not ops_named(name)] == []
+
+
+@pytest.mark.parametrize(
+    "shaped",
+    [
+        lambda x, noise: x.expand_as(noise),
+        lambda x, noise: x.to(noise),
+        lambda x, noise: x + torch.ones(noise.shape),
+        lambda x, noise: x * noise.numel(),
+    ],
+)
+def test_a_draw_that_only_gives_a_shape_still_moves_the_generator(shaped):
+    def step(x):
+        return shaped(x, torch.rand(len(x), 3)) + torch.rand(3)
+
+    def program(compile):
+        return compile(step, dynamic=True)(torch.ones(4, 1))
+
+    compare(program, rules=["unused_draw"], needs=["unused_draw"])

@@ -68,15 +68,19 @@ class SizeReader:
         """A stride or an offset of a tensor that has no element unless all of `sizes` have one.
 
         Torch writes `max(1, size)` in strides. For one of these sizes, that is the size itself
-        wherever there is an element to address.
+        wherever there is an element to address. It stays in a divisor, which the host works out
+        for an empty tensor too.
         """
         if not isinstance(stride, torch.SymInt):
             return stride
         self._shapes, expression = stride.node.shape_env, stride.node.expr
+        parts = list(sympy.preorder_traversal(expression))
+        divisors = [part.args[1] for part in parts if type(part).__name__ in _DIVISIONS]
         idle = {
             part: part.args[1]
-            for part in sympy.preorder_traversal(expression)
+            for part in parts
             if _is_at_least_one(part) and self._is_factor(part.args[1], sizes)
+            if not any(divisor.has(part) for divisor in divisors)
         }
         return self._convert(expression.xreplace(idle))
 
@@ -158,9 +162,8 @@ class SizeReader:
         return symbol(name, int(lower) if lower >= 0 else -INFINITY, hint)
 
 
-_INTEGER_KINDS = frozenset(
-    ["Add", "Mul", "Max", "Min", "Pow", "PowByNatural", "FloorDiv", "CleanDiv", "Mod", "PythonMod"]
-)
+_DIVISIONS = ("FloorDiv", "CleanDiv", "Mod", "PythonMod")
+_INTEGER_KINDS = frozenset(["Add", "Mul", "Max", "Min", "Pow", "PowByNatural", *_DIVISIONS])
 
 
 def _can_divide(divisor: Index) -> bool:

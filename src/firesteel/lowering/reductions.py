@@ -120,6 +120,8 @@ def _vector_norm(
         norm = _extreme_of(space, "max" if order > 0 else "min", size, dims)
     elif order == 0:
         norm = space.sum(cast(size.ne(0), size.dtype), dims)
+    elif space.count(dims) == 1:  # As in eager mode, no power can overflow.
+        norm = size
     else:
         total = space.sum(power(size, const(order, size.dtype)), dims)
         norm = power(total, const(1 / order, size.dtype))

@@ -29,6 +29,8 @@ _DRAWING = (
     *(F.fractional_max_pool2d_with_indices, F.fractional_max_pool3d_with_indices),
 )
 _SPREADING = ops_named("unfold expand expand_as broadcast_to")
+_BY_EXAMPLE = ops_named("expand_as view_as reshape_as resize_as type_as to")
+_MEASURING = ops_named("size stride numel storage_offset")
 _WRITING = (
     *(getattr(operator, f"i{name}") for name in "add sub mul truediv floordiv mod pow".split()),
     *(operator.iand, operator.ior, operator.ixor, operator.ilshift, operator.irshift),
@@ -107,9 +109,19 @@ def unused_draws(ops: Ops, _inputs: Inputs) -> list[Node]:
     """AOTAutograd would drop them, and every later draw would differ from eager mode's."""
     live = {ops[0].graph.output_node()}
     for node in reversed(ops[0].graph.nodes):
-        if not live.isdisjoint(node.users) or _may_write(node):
+        if _may_write(node) or any(
+            _reads_values(user, node) for user in live.intersection(node.users)
+        ):
             live.add(node)
     return [node for node in ops if node not in live and _draws(node)]
+
+
+def _reads_values(user: Node, tensor: Node) -> bool:
+    """Rather than only its shape, type and device."""
+    op = op_behind(user.target)
+    if op in _BY_EXAMPLE:
+        return user.all_input_nodes[0] is tensor
+    return torch.is_tensor(example_of(user)) if op is getattr else op not in _MEASURING
 
 
 def byte_resizes(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
