@@ -185,8 +185,9 @@ def _only_aliases(user: Node, used: Node) -> bool:
     """Whether a user takes a view of a tensor, or overwrites it, without reading it."""
     if user.family == "copy_":
         return user.args[1] is not used
-    is_view = user.function is PICK or (user.op and user.function.is_view)
-    return bool(is_view) and storages(user.meta) == storages(used.meta)
+    if user.function is PICK:
+        return True
+    return bool(user.op and user.function.is_view) and storages(user.meta) == storages(used.meta)
 
 
 def _geometry(layout: Layout) -> View:
