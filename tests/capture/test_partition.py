@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.programs import compare
+from tests.programs import compare, until
 
 BUDGETS = [
     {"activation_memory_budget": 0.0},
@@ -92,4 +92,5 @@ def test_an_overwritten_input_is_not_saved_for_its_size(device):
         return torch.autograd.grad(sum(map(torch.sum, compile(shift)(x))), x)
 
     with torch._functorch.config.patch(BUDGETS[0]):
-        compare(program, dynamic=True, rules=["result_in_use"], needs=["save_unrepeatable_results"])
+        needs = until((2, 15), "save_unrepeatable_results")
+        compare(program, dynamic=True, rules=["result_in_use"], needs=needs)

@@ -1,10 +1,11 @@
+from unittest import mock
+
 import pytest
 
 from sweeps import ledger
 from sweeps.python_programs.generator import generate
 from sweeps.python_programs.program import Call, Program, Statement, Variable
 from sweeps.python_programs.running import judge, run
-from tests.programs import switched_off
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
@@ -15,11 +16,14 @@ def test_random_python_keeps_its_results_and_side_effects(first):
 
 
 def test_a_lost_side_effect_is_found():
-    recent = Variable(0, "OrderedDict", "argument", "OrderedDict(a=1, b=2)")
-    use = Statement(f"{recent.path}.move_to_end('a')")
-    program = Program((recent,), (use,), (Call((), (0, 0.5, "a")),))
+    def forget(self, cg, *rest, **named):
+        pass
+
+    log = Variable(0, "list", "argument", "[1]")
+    note = Statement(f"{log.path}.append(n)")
+    program = Program((log,), (note,), (Call((), (0, 0.5, "a")),))
     assert judge(program, {"fullgraph": False}).status == ledger.PASSED
-    with switched_off("write_back_whole"):
+    with mock.patch("torch._dynamo.side_effects.SideEffects.codegen_update_mutated", forget):
         assert judge(program, {"fullgraph": False}).status == ledger.WRONG
 
 
