@@ -16,6 +16,8 @@ from firesteel.cache.uncacheable import Uncacheable
 from firesteel.ir.origin import Origin
 
 _TIED_TO_A_TRACE = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.GraphModule)
+# To pickle one of these, torch reads memory that it has freed.
+_DANGLING = ("_unsafe_view_ViewMeta", "resize__ViewMeta")
 
 
 def dumps(value: Any) -> bytes:
@@ -38,7 +40,7 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Origin):
             return Origin, (value.node, value.op, value.file, value.line)
-        if isinstance(value, _TIED_TO_A_TRACE):
+        if isinstance(value, _TIED_TO_A_TRACE) or type(value).__name__ in _DANGLING:
             raise Uncacheable(f"the compiled graph holds a {type(value).__name__}")
         if isinstance(value, torch._ops.OperatorBase | torch._ops.OpOverloadPacket):
             is_higher_order = isinstance(value, torch._ops.HigherOrderOperator)
