@@ -1,6 +1,7 @@
 """A patch whose target has moved costs only itself, and no other backend or thread meets one."""
 
 import contextlib
+import gc
 import inspect
 import logging
 import threading
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import funcname_cache, trace_rules
 
 import firesteel
@@ -126,7 +128,11 @@ def test_a_target_that_is_gone_although_torch_itself_needs_it(name, target, monk
     firesteel.compile(lambda x: x + 1, strict=True)(torch.ones(1))
     expected = eagerly(program)
     monkeypatch.delattr(*target[:2])
-    actual, _, [warning] = run_and_collect_warnings(name)
+    # Torch can fail holding a guard that switches this on whenever it is freed.
+    with no_python_dispatcher():
+        actual, _, [warning] = run_and_collect_warnings(name)
+        firesteel.reset()
+        gc.collect()
     assert name in warning
     assert_close(actual, expected)
 
