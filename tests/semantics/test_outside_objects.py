@@ -117,7 +117,7 @@ def test_an_attribute_that_is_set_and_deleted_is_gone_whether_it_was_there_or_no
     return [(step(torch.ones(2), box), list(vars(box))) for _ in range(2)]
 
 
-@matches_eager(needs=["guard_deletion"])
+@matches_eager(needs=between((2, 11), None, "guard_deletion"))
 def test_a_slot_cannot_be_deleted_twice_in_one_call(compile):
     class Slotted:
         __slots__ = ("cached",)

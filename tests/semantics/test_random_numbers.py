@@ -28,9 +28,9 @@ def test_a_programs_own_generator_advances(compile):
 @matches_eager(rules=["python_random"], needs=["at_new_generators"])
 def test_a_new_generator_without_a_seed_differs_at_each_call(compile):
     def shuffled(x):
-        order = list(range(30))
+        y, order = x + 1, list(range(30))
         random.Random().shuffle(order)
-        return x + 1, order
+        return y, order
 
     step = compile(shuffled)
     return step(torch.ones(2))[1] != step(torch.ones(2))[1]
