@@ -123,6 +123,7 @@ def test_a_target_that_torch_now_calls_by_another_name(name, target, monkeypatch
     assert_only_the_patch_is_lost(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", list(ONE_IN_EACH_MODULE))
 def test_a_target_that_is_gone_although_torch_itself_needs_it(name, target, monkeypatch):
     firesteel.compile(lambda x: x + 1, strict=True)(torch.ones(1))
