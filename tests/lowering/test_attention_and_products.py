@@ -7,8 +7,8 @@ import torch.nn.functional as F
 import firesteel
 from firesteel.ir.program import Call
 from firesteel.runtime.interpreter import interpret
-from tests.eager import assert_same
-from tests.lowered import GPU, plain_graphs, scheduled
+from tests.eager import assert_same, check
+from tests.lowered import GPU, gpu_programs, plain_graphs, scheduled
 
 
 @pytest.mark.parametrize(
@@ -62,3 +62,39 @@ def test_a_padded_product_on_the_device(randn):
     x, w = randn(520, 517, dtype=torch.float16) / 8, randn(517, 1001, dtype=torch.float16) / 8
     compiled = firesteel.compile(lambda x, w: (x @ w).tanh(), strict=True)
     assert_same(compiled(x, w), (x @ w).tanh(), rtol=1e-2, atol=1e-2)
+
+
+def four_bits(w):
+    return torch.stack([w & 15, (w >> 4) & 15], -1).flatten(1)[:, :256] - 8
+
+
+DEQUANTISED = {
+    "scaled_after": lambda x, w, scale: F.linear(x, w.to(x.dtype)) * scale,
+    "scaled_before": lambda x, w, scale: F.linear(x, w.to(x.dtype) * scale[:, None], scale),
+    "transposed": lambda x, w, scale: (x * scale[:256]) @ w[:256].to(x.dtype),
+    "packed": lambda x, w, scale: F.linear(x, four_bits(w).to(x.dtype) * scale[:, None]),
+}
+
+
+@pytest.mark.parametrize("name", DEQUANTISED)
+def test_one_row_times_a_quantised_weight_writes_no_wide_copy_of_it(name):
+    torch.manual_seed(0)
+    x, w, scale = torch.randn(1, 1, 256), torch.randint(-127, 128, (300, 256)), torch.rand(300) / 99
+    [(graph, inputs, results)] = plain_graphs(DEQUANTISED[name], x, w.char(), scale, device=GPU)
+    program = scheduled(graph, GPU)
+    assert not any(isinstance(step, Call) for step in program.steps)
+    assert max(each.typical_bytes for step in program.steps for each in step.writes) < w.numel()
+    torch.testing.assert_close(interpret(program, inputs), results, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", DEQUANTISED)
+def test_one_row_times_a_quantised_weight_on_the_device(gpu, randn, name, dtype):
+    w = (randn(300, 256) * 30).clamp(-127, 127).char()
+    x, scale = randn(1, 1, 256, dtype=dtype), randn(300, dtype=dtype) / 512
+    check(DEQUANTISED[name], x, w, scale, rtol=2e-2, atol=4e-2)
+
+
+def test_one_row_times_a_stored_weight_stays_a_library_call():
+    [program] = gpu_programs(F.linear, torch.randn(1, 256), torch.randn(300, 256))
+    assert [step.function for step in program.steps] == [torch.ops.aten.mm.default]

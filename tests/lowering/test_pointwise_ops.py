@@ -143,3 +143,11 @@ def test_a_seed_gives_eagers_random_numbers(randn):
         return F.dropout(x.t() * 2, 0.3) + torch.rand_like(x.t()) + F.dropout(x, 0.5).t()
 
     check(noisy, randn(9, 40, grad=True), library=("rand_like", "native_dropout"))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_byte_is_widened_through_16_bits_as_in_eager(device, dtype):
+    def widened(x):
+        return x.half().float() * 3, x.bfloat16().float() * 3
+
+    check(widened, torch.arange(256, device=device).to(torch.uint8).view(dtype), exact=True)

@@ -211,6 +211,9 @@ def cast(value: Expr, dtype: DType, loose: bool = False) -> Expr:
         return value
     if loose and value.op == "cast" and value.attr == LOOSE and value.args[0].dtype is dtype:
         return value.args[0]
+    is_of_a_byte = value.op == "cast" and value.args[0].dtype.size == 1
+    if is_of_a_byte and dtype is DType.float32 and value.dtype in (DType.bfloat16, DType.float16):
+        return cast(value.args[0], dtype)  # Both hold every value of a one-byte type.
     if value.op == "const" and not dtype.is_narrow and (dtype.is_float or not value.dtype.is_float):
         return const(value.number, dtype)
     loose = loose and any(side.is_narrow and side.size == 2 for side in (dtype, value.dtype))

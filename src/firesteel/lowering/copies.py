@@ -101,12 +101,16 @@ def _shifted(site: Site, x: View, padding: Sequence[Index]) -> list[Index]:
     return at
 
 
-@rules.lowers("constant_pad_nd")
-def _pad(site: Site, x: View, padding: Sequence[Index], value: Any) -> Expr:
-    at, mask = _shifted(site, x, padding), TRUE
+def element_or(site: Site, x: View, at: Sequence[Index], outside: Expr) -> Expr:
+    mask = TRUE
     for position, size in zip(at, x.sizes, strict=True):
         mask &= inside(position, size)
-    return where(mask, _masked(site, x, at, mask), site.space().stored(value, x.dtype))
+    return where(mask, _masked(site, x, at, mask), outside)
+
+
+@rules.lowers("constant_pad_nd")
+def _pad(site: Site, x: View, padding: Sequence[Index], value: Any) -> Expr:
+    return element_or(site, x, _shifted(site, x, padding), site.space().stored(value, x.dtype))
 
 
 @rules.lowers(*(f"replication_pad{rank}d" for rank in (1, 2, 3)))

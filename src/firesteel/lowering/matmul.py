@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from firesteel.ir.algebra import ceil_divide, within
+from firesteel.ir.algebra import ceil_divide
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import TRUE, Expr, const, inside, where
+from firesteel.ir.scalar import Expr, const
 from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.copies import element_or
 from firesteel.lowering.graph import Node
 from firesteel.lowering.library import call_for
 from firesteel.lowering.products import as_float32, dot, is_ours, pays
@@ -24,6 +25,7 @@ LARGEST_SIDE = 320
 TRANSPOSING = 24  # what transposing an element costs, in multiplications
 SMALLEST_MATRIX_FOR_A_VECTOR = 1 << 14
 SHORTEST_PADDED_SIDE = 512  # with less to do for each element, a copy costs more than it gains
+_COMPUTED_IN_FLOAT32 = (DType.bfloat16, DType.float16, DType.float32)
 
 
 def _product(site: Site, a: View, b: View) -> Expr:
@@ -36,7 +38,8 @@ def _product(site: Site, a: View, b: View) -> Expr:
     m, n, k = hint(rows), hint(b.sizes[-1]), hint(depth)
     is_generated = not batch and is_ours(site, a.dtype)
     has_a_vector = 1 in (rows, b.sizes[-1]) and m * n * k >= SMALLEST_MATRIX_FOR_A_VECTOR
-    if (depth == 1 and a.dtype.is_float) or (is_generated and has_a_vector):
+    is_reduction = has_a_vector and (is_generated or _computes_its_matrix(site, a))
+    if (depth == 1 and a.dtype.is_float) or is_reduction:
         return space.sum(space.read(a, dims=a_dims) * space.read(b, dims=b_dims), [last])
     if not is_generated:
         return _padded_product(site, None, a, b)
@@ -55,6 +58,13 @@ def _product(site: Site, a: View, b: View) -> Expr:
     if not pays(site, m, max(n, 16), k, is_faster or a.dtype.is_narrow):
         raise Unsupported
     return dot(space, space.load(as_float32(site, a), a_dims), space.load(b, b_dims), [last])
+
+
+def _computes_its_matrix(site: Site, a: View) -> bool:
+    """One row times a weight that is being dequantised, which cuBLAS would need written out."""
+    if site.device.kind != "cuda" or a.sizes[:-1] != (1,) or a.dtype not in _COMPUTED_IN_FLOAT32:
+        return False
+    return _is_widened(matrix := site.node.args[-1]) or _is_pointwise(_source(matrix))
 
 
 def _padded_product(site: Site, bias: View | None, a: View, b: View) -> Expr:
@@ -81,11 +91,8 @@ def _padded(site: Site, x: View, sizes: tuple[Index, ...]) -> View:
     if sizes == x.sizes:
         return x
     order = sorted(range(x.rank), key=lambda dim: -hint(x.strides[dim]))
-    copy, space, mask = site.temporary(x.dtype, sizes, order).whole, site.space(sizes), TRUE
-    for position, size in zip(space.at, x.sizes, strict=True):
-        mask &= inside(position, size)
-    at = [within(position, size) for position, size in zip(space.at, x.sizes, strict=True)]
-    site.store(copy, space.result(where(mask, site.load(x, at, mask), const(0, x.dtype))))
+    copy, space = site.temporary(x.dtype, sizes, order).whole, site.space(sizes)
+    site.store(copy, space.result(element_or(site, x, space.at, const(0, x.dtype))))
     return copy
 
 
@@ -93,18 +100,23 @@ def _cost(rows: int, columns: int, depth: int) -> int:
     return depth * (rows * (-(-columns // 16) * 16) + -(-rows // 768) * columns * TRANSPOSING)
 
 
+def _source(matrix: Node) -> Node:
+    while matrix.op and (matrix.function.is_view or matrix.family == "_unsafe_view"):
+        matrix = matrix.args[0]
+    return matrix
+
+
 def _is_widened(matrix: Node) -> bool:
     """Whether a matrix is a cast of a narrower one, which packing can do on its way."""
-    while matrix.op and matrix.function.is_view:
-        matrix = matrix.args[0]
-    return matrix.family == "_to_copy"
+    return _source(matrix).family == "_to_copy"
+
+
+def _is_pointwise(node: Node) -> bool:
+    return bool(node.op) and torch.Tag.pointwise in node.function.tags
 
 
 def _feeds_kernels(node: Node) -> bool:
-    return all(
-        each.op and (torch.Tag.pointwise in each.function.tags or each.family.startswith("native_"))
-        for each in node.readers()
-    )
+    return all(_is_pointwise(each) or each.family.startswith("native_") for each in node.readers())
 
 
 rules.lowers("mm.default", "bmm.default")(_product)
@@ -115,7 +127,7 @@ def _linear(site: Site, bias: View, a: View, b: View, beta: Any, alpha: Any) -> 
     if isinstance(beta, Expr) or isinstance(alpha, Expr) or (beta, alpha) != (1, 1):
         raise Unsupported
     space = site.space()
-    if site.device.kind == "cuda" and a.sizes[1] != 1:
+    if site.device.kind == "cuda" and a.sizes[1] != 1 and not _computes_its_matrix(site, a):
         return _padded_product(site, bias, a, b)
     try:
         return _product(site, a, b) + space.read(bias)
