@@ -41,12 +41,16 @@ class _Block:
         return offset
 
 
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def plan_arena(lifetimes: Mapping[K, Lifetime]) -> tuple[list[int], dict[K, Place]]:
     """The size of each block, and each buffer's place. The largest go first, into the first gap."""
     blocks: list[_Block] = []
     places: dict[K, Place] = {}
     for key, (size, first, last) in sorted(lifetimes.items(), key=lambda item: -item[1].size):
-        size, steps = -(-max(size, 1) // ALIGNMENT) * ALIGNMENT, (2 << last) - (1 << first)
+        size, steps = aligned(max(size, 1)), (2 << last) - (1 << first)
         number = 0
         while key not in places:
             if number == len(blocks):

@@ -93,6 +93,20 @@ def test_outputs_keep_their_strides_and_aliasing(randn, replays):
     assert len(replays) == 3
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_outputs_that_are_reshaped_or_cut_short(randn, replays, dynamic):
+    def shapes(x, w):
+        y = layers(x, w)
+        turned, flat, split = (y + 1).t(), (y @ w).flatten(), (y + 2).unflatten(1, (4, 4))
+        short, wide, again = (y + 3)[:-1], (y + 4).expand(2, -1, -1), (y + 5).flatten()
+        return turned, flat, split.permute(1, 0, 2), short, wide, again, counted(again)
+
+    w, compiled = randn(16, 16), strictly(shapes, dynamic=dynamic)
+    for x in [randn(8, 16) for _ in range(5)]:
+        assert_same(compiled(x, w), shapes(x, w), **CLOSE)
+    assert len(replays) == 3
+
+
 def test_numbers_that_change_on_every_call_need_no_new_recording(gpu, randn, replays):
     def scaled(x, w, gain):
         return layers(layers(x, w) * gain.sqrt(), w), gain + 1
@@ -248,6 +262,21 @@ def test_sizes_that_only_our_own_kernels_depend_on_need_no_new_recording(randn, 
         assert_same(found, expected, **CLOSE)
         x, keys, _ = found
     assert len(replays) == 38 and len(set(replays)) == 1
+
+
+def test_caches_of_layers_may_grow_together_and_then_apart(randn, replays):
+    def decode(x, w, caches):
+        for keys in caches:
+            x = layers(x + (keys * x).sum(-1, keepdim=True).tanh().mean(0), w)
+        return x, [torch.cat([keys, x]).flatten() for keys in caches]
+
+    x, w, compiled = randn(1, 16), randn(16, 16), strictly(decode)
+    for lengths in [(20, 20, 20), (21, 21, 21), (22, 22, 22), (900, 23, 23), (23, 3000, 5)]:
+        caches = [randn(length, 16) for length in lengths]
+        for keys in caches:
+            torch._dynamo.mark_dynamic(keys, 0)
+        assert_same(compiled(x, w, caches), decode(x, w, caches), rtol=1e-3, atol=1e-3)
+    assert len(replays) == 3 and len(set(replays)) == 1
 
 
 def test_a_dispatch_mode_sees_the_library_calls_of_a_backward_pass(randn, replays):

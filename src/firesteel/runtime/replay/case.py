@@ -1,13 +1,15 @@
 """The sizes, numbers and alignments of one call of a segment."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from firesteel.ir.host import Value
 from firesteel.ir.index import Atom, Index, Poly, evaluate
 from firesteel.ir.memory import Buffer, Handle, View
-from firesteel.ir.program import map_leaves
+from firesteel.ir.program import map_leaves, symbols_in
 from firesteel.runtime.replay.steps import Op
 from firesteel.targets.commands import LIBRARY_ALIGNMENT, Operand, Signature
 
@@ -17,17 +19,13 @@ class Case:
     symbols: Mapping[Atom, int]
     numbers: Mapping[Value, Any]  # those that library calls take
     residues: Mapping[Value, int]  # of the inputs' addresses. Any other buffer is aligned.
-    _layouts: dict[Any, Operand] = field(default_factory=dict, init=False)  # Layers repeat them.
 
     def size(self, size: Index) -> int:
         return evaluate(size, self.symbols)
 
     def layout(self, tensor: Buffer | View) -> Operand:
-        key = tensor.sizes, tensor.strides, tensor.dtype
-        if key not in self._layouts:
-            sizes, strides = (tuple(map(self.size, each)) for each in key[:2])
-            self._layouts[key] = Operand(sizes, strides, tensor.dtype)
-        return self._layouts[key]
+        sizes, strides = (tuple(map(self.size, each)) for each in (tensor.sizes, tensor.strides))
+        return Operand(sizes, strides, tensor.dtype)
 
     def offset(self, view: View) -> int:
         """In bytes."""
@@ -45,3 +43,20 @@ class Case:
         if isinstance(leaf, Handle):
             return self.numbers[leaf]
         return self.size(leaf) if isinstance(leaf, Poly) else leaf
+
+
+class Formula:
+    """A tree of sizes as one Python function, for what is worked out anew in each replay."""
+
+    def __init__(self, tree: Any) -> None:
+        self._symbols = symbols_in(tree)
+        names = ", ".join(map(repr, self._symbols))
+        self._function = eval(f"lambda {names}: {tree!r}", {"torch": torch})
+
+    def __call__(self, case: Case) -> Any:
+        return self._function(*map(case.symbols.__getitem__, self._symbols))
+
+
+def layout_of(tensor: Buffer | View) -> tuple[Any, ...]:
+    """As an allocator takes it, once a `Formula` has put in the sizes."""
+    return tensor.sizes, tensor.strides, getattr(torch, tensor.dtype.name)

@@ -7,6 +7,7 @@ import numpy as np
 
 from firesteel.ir.host import Bind, Doubt, HostProgram, LibraryCall, Subprogram, Value, Work
 from firesteel.ir.memory import Buffer, Handle
+from firesteel.runtime.replay.reshapes import Reshapes
 from firesteel.runtime.replay.steps import symbols_for, tensors_among
 from firesteel.schedule.host_memory import host_program, numbers_of
 from firesteel.schedule.memory_reuse import last_uses
@@ -27,7 +28,7 @@ def cut(
     """The same program, with a subprogram for each segment. A segment's inputs and outputs begin
     with the tensors that it addresses."""
     work = program.work
-    memory = _Memory(program, work)
+    memory, reshapes = _Memory(program, work), Reshapes(program)
     numbers = {handle.name: handle for handle in numbers_of(program.inputs, work)}
     doubts = {**program.inputs, **dict.fromkeys(program.constants, Doubt.ALL)}
     steps: list[Work] = []
@@ -51,10 +52,10 @@ def cut(
                 given | dict.fromkeys([*checked, *handles], Doubt.NONE), members, device
             )
             outputs = _tensors_first({item: doubts[item] for item in made}, members, device)
-            wholes = tuple(item.whole if isinstance(item, Buffer) else item for item in outputs)
-            segment = run_of(host_program(inputs, {}, members, wholes, program.saved), device)
-            steps.append(Subprogram(segment, tuple(inputs), tuple(checked), outputs))
-    return host_program(program.inputs, program.constants, steps, program.outputs)
+            returned, received = reshapes.of_segment(outputs, positions[-1])
+            segment = run_of(host_program(inputs, {}, members, returned, program.saved), device)
+            steps.append(Subprogram(segment, tuple(inputs), tuple(checked), received))
+    return host_program(program.inputs, program.constants, steps, reshapes.of_program())
 
 
 def _tensors_first(

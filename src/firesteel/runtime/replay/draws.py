@@ -29,11 +29,11 @@ class Draws:
         self._made: dict[Value, tuple[int, int, int | None]] = {}  # slot, drawn, and which word
         self.stores: list[tuple[Late, Late]] = []
 
-    def add(self, op: Op, draws: int | None, places: Mapping[Any, Late], own: Late | None) -> None:
-        """`own` is where the op reads its state, if it `draws`."""
+    def add(self, op: Op, draws: int | None, places: Mapping[Any, Late], call: Any) -> None:
+        """If it `draws`, the op reads its state at the place of its `call`."""
         slot, drawn = (self._take(op.given_state, 2), 0) if op.given_state else (0, self._drawn)
-        if own is not None and draws is not None:
-            seed = self._first_slot + slot
+        if draws is not None:
+            own, seed = places[call], self._first_slot + slot
             self.stores.append((own, Late(seed)))
             self.stores.append((replace(own, offset=own.offset + 8), Late(seed + 1, drawn)))
             self._drawn += 0 if op.given_state else draws

@@ -13,8 +13,8 @@ from firesteel.ir.host import Doubt
 from firesteel.ir.index import Atom
 from firesteel.ir.memory import Buffer
 from firesteel.ir.origin import CompilerError
-from firesteel.ir.program import symbols_in
-from firesteel.runtime.replay.case import Case
+from firesteel.runtime.replay.case import Case, Formula, layout_of
+from firesteel.runtime.replay.memory import varies
 from firesteel.targets.commands import KERNEL_ALIGNMENT, LIBRARY_ALIGNMENT
 from firesteel.targets.tensors import conform, require_storage
 
@@ -27,22 +27,29 @@ class Intake:
     def __init__(
         self,
         tensors: Mapping[Buffer, Doubt],
+        device: str,
         in_libraries: Set[Any],
         elastic: Set[Atom],
         case: Case,
     ) -> None:
-        self._buffers, doubts = list(tensors), list(tensors.values())
-        varying = {
-            n for n, item in enumerate(tensors) if not elastic.isdisjoint(symbols_in([item]))
+        self._device, doubts = torch.device(device), list(tensors.values())
+        varying = {n: item for n, item in enumerate(tensors) if varies(item, elastic)}
+        self._fixed = {  # the layouts that are in doubt, by position
+            n: case.layout(item).layout
+            for n, item in enumerate(tensors)
+            if Doubt.LAYOUT in doubts[n] and n not in varying
         }
-        doubted = [n for n, doubt in enumerate(doubts) if Doubt.LAYOUT in doubt]
-        self._fixed = [n for n in doubted if n not in varying]
-        self._varying = [n for n in doubted if n in varying]
-        self._may_outgrow = [n for n in varying if Doubt.STORAGE in doubts[n]]
-        self._spans = [  # of the others whose storage may be too short
+        self._spans = [  # of those whose storage may be too short
             case.layout(item).span if Doubt.STORAGE in doubts[n] and n not in varying else 0
             for n, item in enumerate(tensors)
         ]
+        layouts = {n: layout_of(item) for n, item in varying.items() if Doubt.LAYOUT in doubts[n]}
+        spans = [
+            (n, item.whole.end * item.dtype.size)
+            for n, item in varying.items()
+            if Doubt.STORAGE in doubts[n]
+        ]
+        self._varying = Formula((layouts, spans))
         self._masks = [
             (LIBRARY_ALIGNMENT if item in in_libraries else KERNEL_ALIGNMENT) - 1
             for item in tensors
@@ -66,12 +73,11 @@ class Intake:
         if self._fixed and not (
             self._are_as_before and self._are_as_before(*map(inputs.__getitem__, self._fixed))
         ):
-            self._conform(inputs, self._fixed, case)
+            self._conform(inputs, self._fixed)
             self._are_as_before = private.likeness_test([inputs[n] for n in self._fixed])
-        if self._varying:
-            self._conform(inputs, self._varying, case)
-        addresses, last = list(map(address_of, inputs[: len(self._buffers)])), self._last
-        spans = [(n, case.layout(self._buffers[n]).span) for n in self._may_outgrow]
+        layouts, spans = self._varying(case)
+        self._conform(inputs, layouts)
+        addresses, last = list(map(address_of, inputs[: len(self._masks)])), self._last
         if addresses != last[0]:  # A storage that is resized also moves.
             spans += compress(enumerate(self._spans), map(operator.ne, addresses, last[0]))
             last = addresses, bytes(map(operator.and_, addresses, self._masks))
@@ -82,8 +88,6 @@ class Intake:
         self._last = last
         return last
 
-    def _conform(self, inputs: list[Any], positions: list[int], case: Case) -> None:
-        device = torch.device(self._buffers[0].device)
-        for n in positions:
-            sizes, strides, dtype = case.layout(self._buffers[n]).layout
-            inputs[n] = conform(inputs[n], sizes, strides, dtype, device)
+    def _conform(self, inputs: list[Any], layouts: Mapping[int, Any]) -> None:
+        for n, (sizes, strides, dtype) in layouts.items():
+            inputs[n] = conform(inputs[n], sizes, strides, dtype, self._device)

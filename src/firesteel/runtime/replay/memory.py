@@ -11,7 +11,7 @@ from firesteel.ir.memory import Buffer
 from firesteel.ir.program import symbols_in
 from firesteel.runtime.replay.case import Case
 from firesteel.runtime.replay.draws import STATE
-from firesteel.schedule.arena import ALIGNMENT, Lifetime, Place, plan_arena, plan_blocks
+from firesteel.schedule.arena import Lifetime, Place, aligned, plan_arena, plan_blocks
 from firesteel.schedule.memory_reuse import last_uses
 from firesteel.targets.commands import Template
 
@@ -63,7 +63,7 @@ def packs_of(saved: Sequence[Buffer], case: Case) -> tuple[list[Buffer], dict[Bu
     firsts: list[Buffer] = []
     places: dict[Buffer, Place] = {}
     for item in saved:
-        size = -(-case.layout(item).span // ALIGNMENT) * ALIGNMENT
+        size = aligned(case.layout(item).span)
         if not 0 < size <= _PACK_BYTES // 2:
             continue
         if item.dtype not in filling or sizes[filling[item.dtype]] + size > _PACK_BYTES:

@@ -16,7 +16,7 @@ from firesteel.ir.index import Atom, Index, Poly
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.program import leaves, map_leaves, named_in
 from firesteel.runtime.launcher import Linker
-from firesteel.runtime.replay.case import Case
+from firesteel.runtime.replay.case import Case, Formula, layout_of
 from firesteel.runtime.replay.draws import Draws
 from firesteel.runtime.replay.intake import address_of
 from firesteel.runtime.replay.memory import arena_of, packs_of, varies
@@ -61,29 +61,31 @@ class Recording:
         saved = [item for item in outputs if item in program.saved and not varies(item, elastic)]
         packs, packed = packs_of(saved, case)
         arena |= {item: Place(len(blocks) + n, offset) for item, (n, offset) in packed.items()}
-        self._made = [*blocks, *packs, *(item for item in outputs if item not in packed)]
+        made = [*blocks, *packs, *(item for item in outputs if item not in packed)]
+        shown = {each.buffer: each for each in program.outputs if isinstance(each, View)}
         self._views = [
-            (len(blocks) + n, *case.layout(item).layout[:2], offset // item.dtype.size)
+            (len(blocks) + n, *case.layout(shown[item]).layout[:2], offset // item.dtype.size)
             for item, (n, offset) in packed.items()
         ]
-        order = {item: n for n, item in enumerate([*self._made, *packed, *results[len(outputs) :]])}
+        order = {item: n for n, item in enumerate([*made, *packed, *results[len(outputs) :]])}
         self._order = [order[item] for item in results]
         self._host_outputs = results[len(outputs) :]
         given = dict.fromkeys(leaves([step.members for step in work if isinstance(step, Launch)]))
         numbers = [item for item in given if isinstance(item, Handle)]
-        self._sizes = [item for item in given if isinstance(item, Poly) and varies(item, elastic)]
+        sizes = [item for item in given if isinstance(item, Poly) and varies(item, elastic)]
         positions = {item: position for position, item in enumerate(program.inputs)}
         self._numbers = [positions[number] for number in numbers]
 
-        slots: list[Any] = [*inputs, *self._made, *numbers, *self._sizes]
+        slots: list[Any] = [*inputs, *made, *numbers, *sizes]
         self._places: dict[Hashable, Late] = {
             **{item: Late(n, 0, case.residues.get(item, 0)) for n, item in enumerate(slots)},
             **{key: Late(len(inputs) + block, offset) for key, (block, offset) in arena.items()},
         }
         self._draws = Draws(len(slots), positions)
         commands: list[Command] = []
-        # Launches whose grids will change alike: one of them, and the commands of all.
-        alike: dict[Hashable, tuple[Launch, list[int]]] = {}
+        # By their kind and their sizes, launches whose grids change: one, and the commands of all.
+        alike: dict[tuple[int, tuple[Poly, ...]], tuple[Launch, list[int]]] = {}
+        kinds: dict[Hashable, int] = {}  # by all else that a grid depends on
         for step in work:
             if isinstance(step, LibraryCall):
                 commands += self._call(step, templates[step], case)
@@ -92,13 +94,16 @@ class Recording:
             own = self._launch(step, case)
             if any(isinstance(a, Poly) and a in self._places for a in step.members[0]):
                 samples = [getattr(a, "sample", a) for a in self._arguments(step, case)[0]]
-                key = step.unit, *samples, *(a for a in step.members[0] if isinstance(a, Poly))
+                kind = kinds.setdefault((step.unit, *samples), len(kinds))
+                key = kind, tuple(a for a in step.members[0] if isinstance(a, Poly))
                 alike.setdefault(key, (step, []))[1].extend([len(commands)] * len(own))
             commands += own
         stores = recorder.stores(self._draws.stores) if self._draws.stores else []
         self._elastic = [(step, [len(stores) + n for n in ns]) for step, ns in alike.values()]
         self._replay = recorder.replay([*stores, *commands])
-        self._sized = self._sized_for(case)
+        layouts = [layout_of(shown.get(item, item)) for item in made]
+        self._formula = Formula((layouts, sizes, list(alike)))
+        self._sized: _Sized | None = None
 
     def _arguments(self, launch: Launch, case: Case) -> Any:
         def late(argument: Value | Index) -> Any:
@@ -124,19 +129,21 @@ class Recording:
         own += [places[item] for item in op.results]
         own += [places[call, number] for number in range(len(template.scratch))]
         own += [places[call]] if call in places else []
-        self._draws.add(op, template.draws, places, places.get(call))
+        self._draws.add(op, template.draws, places, call)
         return [command.moved(own) for command in template.commands]
 
     def _sized_for(self, case: Case) -> _Sized | None:
         """None if a kernel had work when it was recorded and has none now, or the reverse."""
+        layouts, sizes, keys = self._formula(case)
         kernels: list[tuple[Sequence[int], Any]] = []
-        for launch, numbers in self._elastic:
-            commands = self._launch(launch, case)
+        known: dict[Hashable, list[Command]] = {}  # Each layer has symbols of its own, all equal.
+        for (launch, numbers), key in zip(self._elastic, keys, strict=True):
+            if (commands := known.get(key)) is None:
+                commands = known[key] = self._launch(launch, case)
             if bool(commands) != bool(numbers):
                 return None
             kernels += [(numbers, command.kernel) for command in commands]
-        layouts = [case.layout(buffer).layout for buffer in self._made]
-        return _Sized(case, layouts, [_word(case.size(size)) for size in self._sizes], kernels)
+        return _Sized(case, layouts, list(map(_word, sizes)), kernels)
 
     def replay(self, inputs: list[Any], addresses: list[int], case: Case) -> list[Any] | None:
         """Until it launches, it changes nothing. So a lack of memory leaves a way back."""

@@ -50,13 +50,8 @@ class Segment:
         recorder: Recorder,
         link_without: Callable[[HostProgram, Collection[Work]], Run],
     ) -> None:
-        self._program, self._device, self._linker, self._recorder = (
-            program,
-            device,
-            linker,
-            recorder,
-        )
-        self._link_without = link_without
+        self._program, self._device = program, device
+        self._linker, self._recorder, self._link_without = linker, recorder, link_without
         self._calls = {s: baked_numbers(s) for s in program.work if isinstance(s, LibraryCall)}
         baked = set().union(*self._calls.values())
         self._numbers = {n: item for n, item in enumerate(program.inputs) if item.name in baked}
@@ -142,7 +137,7 @@ class Segment:
             in_libraries = {item for call in self._calls for item in call.reads}
             doubts = {item: program.inputs[item] for item in tensors}
             values = [inputs[n] for n in self._elastic.values()]
-            intake = Intake(doubts, in_libraries, self._elastic.keys(), case)
+            intake = Intake(doubts, self._device, in_libraries, self._elastic.keys(), case)
             recorded = _Recorded(intake, (values, case))
         if (admitted := recorded.intake.admit(inputs, case)) is None:
             return self._wait()
