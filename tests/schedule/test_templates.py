@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from firesteel.api.process import JOURNAL
+from firesteel.ir.printer import canonical_text
 from firesteel.schedule.templates import MOST_SPECIALISED, instances_of
 from tests.eager import check
 from tests.lowered import gpu_programs
@@ -53,5 +54,27 @@ def test_a_few_kernels_keep_their_own_numbers():
         (program,) = gpu_programs(lambda *xs: [x.sin() for x in xs], *pieces)
         return instances_of(program.kernels)
 
-    assert not instances(MOST_SPECIALISED)
+    assert all(each.template is kernel for kernel, each in instances(MOST_SPECIALISED).items())
     assert len({each.template for each in instances(MOST_SPECIALISED + 1).values()}) == 1
+
+
+def test_layers_with_symbols_of_their_own_share_their_kernels(device, randn):
+    def layer(cache, picks):
+        grown = torch.cat([cache, cache[picks].flip(0)])
+        return (grown - grown.mean(0)).t().flatten()[::3].exp()
+
+    def caches(lengths, device):
+        pairs = [(randn(n, 6).to(device), torch.arange(m, device=device)) for n, m in lengths]
+        for tensor in (tensor for pair in pairs for tensor in pair):
+            torch._dynamo.mark_dynamic(tensor, 0)
+        return pairs
+
+    def layers(*pairs):
+        return [layer(*pair) for pair in pairs]
+
+    alike, apart = [(20, 5)] * 6, [(30 - 4 * n, 2 + n) for n in range(6)]
+    check(layers, *caches(alike, device), then=[caches(apart, device)])
+    (program,) = gpu_programs(layers, *caches(alike, "cpu"), dynamic=None)
+    templates = [each.template for each in instances_of(program.kernels).values()]
+    # Of two symbols in one sum, either may come first.
+    assert len(set(map(canonical_text, templates))) <= 2 * len(templates) // 6

@@ -16,7 +16,7 @@ from firesteel.runtime.host import host_program_of
 from firesteel.runtime.launcher import Linker
 from firesteel.runtime.replay.replayer import Replayer
 from firesteel.schedule.batching import batches_of
-from firesteel.schedule.templates import Instance, instances_of
+from firesteel.schedule.templates import instances_of
 from firesteel.targets.target import Code, Run, Target
 
 Targets = Mapping[str, Target]  # by the device's name
@@ -64,10 +64,10 @@ def make_plan(
     units: list[Unit] = []
     launches: dict[Kernel, Launch] = {}
     for kernel in program.kernels:
-        batch, instance = batches.get(kernel), instances.get(kernel)
+        batch = batches.get(kernel)
         if batch and kernel is not batch.members[-1]:
             continue
-        shape = batch.template if batch else instance.template if instance else kernel
+        shape = batch.template if batch else instances[kernel].template
         # A template's symbols have bounds and hints that its text does not show.
         key = (text_of(shape), *shape.symbols, bool(batch))
         if key not in numbers:
@@ -77,7 +77,7 @@ def make_plan(
         members = batch.members if batch else [kernel]
         launches[kernel] = Launch(
             numbers[key],
-            tuple(_arguments(member, bool(batch), instance) for member in members),
+            tuple(map(_in_a_batch, members)) if batch else (instances[kernel].arguments,),
             bool(batch),
             tuple(buffer for member in members for buffer in member.writes),
             tuple(dict.fromkeys(origin for member in members for origin in member.origins)),
@@ -85,11 +85,8 @@ def make_plan(
     return Plan(host_program_of(program, launches, trusts_inputs, suspects), tuple(units))
 
 
-def _arguments(kernel: Kernel, is_batched: bool, instance: Instance | None) -> tuple[Any, ...]:
-    if is_batched:
-        return (*kernel.parameters, *(axis.extent for axis in kernel.outer))
-    symbols = [symbol.index for symbol in kernel.symbols]
-    return (*kernel.parameters, *symbols, *(instance.numbers if instance else ()))
+def _in_a_batch(kernel: Kernel) -> tuple[Any, ...]:
+    return (*kernel.parameters, *(axis.extent for axis in kernel.outer))
 
 
 def _emit(kernel: Kernel, target: Target, is_batch: bool) -> Code:

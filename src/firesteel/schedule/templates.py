@@ -1,25 +1,31 @@
 """Many kernels that differ only in their lengths and offsets are built once, with those as symbols.
 
 The pieces of a long `cat`, the rows that a loop writes and an optimizer's weights are such kernels.
+So are those of a model's layers, if each has its own symbols for the length of its cache.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from firesteel.ir.index import (
     INFINITY,
     Atom,
     Index,
+    Poly,
     axis,
     dot,
+    from_terms,
     hint,
+    monomial_of,
     product,
     sorted_terms,
     symbol,
     terms_of,
 )
-from firesteel.ir.program import Kernel, Store
+from firesteel.ir.memory import Buffer, Handle
+from firesteel.ir.program import Kernel, Store, symbols_in
 from firesteel.ir.scalar import Expr
 
 # Up to this many of one form are each built for their own numbers, which can be a little quicker.
@@ -33,17 +39,48 @@ Numbers = tuple[int, ...]
 @dataclass(frozen=True)
 class Instance:
     template: Kernel
-    numbers: Numbers  # the values of the template's last symbols, which the kernel does not have
+    arguments: tuple[Buffer | Handle | Index, ...]  # the template's parameters, then its symbols
 
 
 def instances_of(kernels: Sequence[Kernel]) -> dict[Kernel, Instance]:
-    """For each kernel that a template serves."""
     families: dict[object, dict[Kernel, Numbers]] = defaultdict(dict)
     for kernel in filter(_is_affine, kernels if len(kernels) > MOST_SPECIALISED else ()):
         form, numbers = _form_and_numbers(kernel)
         families[form][kernel] = numbers
     large = (each for each in families.values() if len(set(each.values())) > MOST_SPECIALISED)
-    return {kernel: instance for family in large for kernel, instance in _instances(family)}
+    found = {kernel: instance for family in large for kernel, instance in _instances(family)}
+    return {kernel: found.get(kernel) or _with_numbered_symbols(kernel) for kernel in kernels}
+
+
+def _with_numbered_symbols(kernel: Kernel) -> Instance:
+    """They are named in the order of their first use. Nothing is simplified."""
+    if not kernel.symbols:
+        return Instance(kernel, kernel.parameters)
+    used = dict.fromkeys(each for index in _indices(kernel) for each in symbols_in([index]))
+    new = {old: Atom.intern("symbol", f"s{n}", *old.args[1:]) for n, old in enumerate(used)}
+    done: dict[Any, Any] = dict(new)
+
+    def renamed(part: Any) -> Any:
+        if not isinstance(part, Atom | Poly | Expr):
+            return part
+        if part not in done:
+            done[part] = rebuilt(part)
+        return done[part]
+
+    def rebuilt(part: Atom | Poly | Expr) -> Any:
+        if isinstance(part, Poly):
+            return from_terms({monomial_of(map(renamed, m)): n for m, n in part.terms.items()})
+        args = tuple(map(renamed, part.args))
+        if isinstance(part, Atom):
+            return Atom.intern(part.kind, *args)
+        return Expr.intern(part.op, part.dtype, args, renamed(part.index), part.attr)
+
+    nodes = {node: renamed(node) for node in kernel.nodes}  # children first, so none goes deep
+    stores = tuple(Store(s.buffer, renamed(s.index), nodes[s.value]) for s in kernel.stores)
+    outer, inner = (tuple(map(renamed, axes)) for axes in (kernel.outer, kernel.inner))
+    template = Kernel(outer, inner, stores, kernel.origins)
+    values = {each: old.index for old, each in new.items()}
+    return Instance(template, (*template.parameters, *(values[s] for s in template.symbols)))
 
 
 def _is_affine(kernel: Kernel) -> bool:
@@ -95,7 +132,8 @@ def _instances(family: dict[Kernel, Numbers]) -> Iterator[tuple[Kernel, Instance
         symbols[column] = symbol(name, lowest, family[model][place])
     template = _with_numbers(model, (symbols.get(column, column[0]) for column in columns))
     for kernel, numbers in family.items():
-        yield kernel, Instance(template, tuple(numbers[place] for place in varying.values()))
+        own, values = (s.index for s in kernel.symbols), (numbers[n] for n in varying.values())
+        yield kernel, Instance(template, (*kernel.parameters, *own, *values))
 
 
 def _with_numbers(kernel: Kernel, numbers: Iterator[Index]) -> Kernel:

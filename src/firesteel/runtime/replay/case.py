@@ -45,7 +45,7 @@ class Case:
         return self.size(leaf) if isinstance(leaf, Poly) else leaf
 
 
-class Formula:
+class Evaluator:
     """A tree of sizes as one Python function, for what is worked out anew in each replay."""
 
     def __init__(self, tree: Any) -> None:
@@ -58,5 +58,5 @@ class Formula:
 
 
 def layout_of(tensor: Buffer | View) -> tuple[Any, ...]:
-    """As an allocator takes it, once a `Formula` has put in the sizes."""
+    """As an allocator takes it, once a `Evaluator` has put in the sizes."""
     return tensor.sizes, tensor.strides, getattr(torch, tensor.dtype.name)

@@ -13,7 +13,7 @@ from firesteel.ir.host import Doubt
 from firesteel.ir.index import Atom
 from firesteel.ir.memory import Buffer
 from firesteel.ir.origin import CompilerError
-from firesteel.runtime.replay.case import Case, Formula, layout_of
+from firesteel.runtime.replay.case import Case, Evaluator, layout_of
 from firesteel.runtime.replay.memory import varies
 from firesteel.targets.commands import KERNEL_ALIGNMENT, LIBRARY_ALIGNMENT
 from firesteel.targets.tensors import conform, require_storage
@@ -49,7 +49,7 @@ class Intake:
             for n, item in varying.items()
             if Doubt.STORAGE in doubts[n]
         ]
-        self._varying = Formula((layouts, spans))
+        self._varying = Evaluator((layouts, spans))
         self._masks = [
             (LIBRARY_ALIGNMENT if item in in_libraries else KERNEL_ALIGNMENT) - 1
             for item in tensors

@@ -16,7 +16,7 @@ from firesteel.ir.index import Atom, Index, Poly
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.program import leaves, map_leaves, named_in
 from firesteel.runtime.launcher import Linker
-from firesteel.runtime.replay.case import Case, Formula, layout_of
+from firesteel.runtime.replay.case import Case, Evaluator, layout_of
 from firesteel.runtime.replay.draws import Draws
 from firesteel.runtime.replay.intake import address_of
 from firesteel.runtime.replay.memory import arena_of, packs_of, varies
@@ -102,7 +102,7 @@ class Recording:
         self._elastic = [(step, [len(stores) + n for n in ns]) for step, ns in alike.values()]
         self._replay = recorder.replay([*stores, *commands])
         layouts = [layout_of(shown.get(item, item)) for item in made]
-        self._formula = Formula((layouts, sizes, list(alike)))
+        self._evaluate = Evaluator((layouts, sizes, list(alike)))
         self._sized: _Sized | None = None
 
     def _arguments(self, launch: Launch, case: Case) -> Any:
@@ -134,7 +134,7 @@ class Recording:
 
     def _sized_for(self, case: Case) -> _Sized | None:
         """None if a kernel had work when it was recorded and has none now, or the reverse."""
-        layouts, sizes, keys = self._formula(case)
+        layouts, sizes, keys = self._evaluate(case)
         kernels: list[tuple[Sequence[int], Any]] = []
         known: dict[Hashable, list[Command]] = {}  # Each layer has symbols of its own, all equal.
         for (launch, numbers), key in zip(self._elastic, keys, strict=True):
