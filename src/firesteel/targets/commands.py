@@ -1,6 +1,7 @@
 """What a recording is made of: launches whose addresses are filled in at each replay."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -120,6 +121,9 @@ class Recorder(Protocol):
         """The random generator's seed and offset. It advances by `count`."""
 
     def replay(self, commands: Sequence[Command]) -> Replay: ...
+
+    def steady_addresses(self) -> AbstractContextManager[None]:
+        """Within it, the allocator does its best to repeat itself."""
 
     def release(self) -> None:
         """Gives back what memory the replays of all programs hold."""

@@ -1,6 +1,7 @@
 """A recorder for the CPU, so that all that is not a GPU's own is tested without one."""
 
 import struct
+from contextlib import nullcontext
 
 import torch
 
@@ -61,6 +62,9 @@ class StandIn:
                 command.kernel(arguments.words[start:][: len(command.arguments) // 8].tobytes())
 
         return run
+
+    def steady_addresses(self):
+        return nullcontext()
 
     def release(self):
         pass

@@ -96,7 +96,8 @@ class Segment:
         if recording is None or recording.lease() is None:
             return None
         try:
-            return recording.replay(inputs, addresses, case)
+            with self._recorder.steady_addresses():
+                return recording.replay(inputs, addresses, case)
         except torch.OutOfMemoryError:  # Step by step it may fit, as each tensor is freed early.
             self._give_way()
             return None

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from firesteel.targets.cuda.graphs import recorder, sequence
+from firesteel.targets.cuda.graphs import pool, recorder, sequence
 from firesteel.targets.cuda.graphs.recorder import CudaRecorder
 from tests.runtime.replay.layers import CLOSE, layers, strictly
 
@@ -190,6 +190,26 @@ def test_a_users_memory_history_goes_on(randn, launches):
         assert torch._C._cuda_isHistoryEnabled() and sum(launches) == 2
     finally:
         torch.cuda.memory._record_memory_history(None)
+
+
+def test_the_pool_of_cudamallocasync_is_changed_only_during_a_replay(randn, monkeypatch):
+    if torch.cuda.get_allocator_backend() != "cudaMallocAsync":
+        pytest.skip("this allocator has no such pool")
+
+    def launch(graph, stream):
+        during.append(pool.is_opportunistic(own))
+        original(graph, stream)
+
+    own, during, original = pool.default_pool(0), [], sequence._Graph.launch
+    monkeypatch.setattr(sequence._Graph, "launch", launch)
+    x, w, compiled = randn(8, 16), randn(16, 16), strictly(layers)
+    for _ in range(4):
+        torch.testing.assert_close(compiled(x, w), layers(x, w), **CLOSE)
+        assert pool.is_opportunistic(own)
+    with pool.reusing_in_stream_order(own):  # as a user or another thread may have it
+        compiled(x, w)
+        assert not pool.is_opportunistic(own)
+    assert during == [False] * 3 and pool.is_opportunistic(own)
 
 
 @pytest.mark.parametrize("leave", ["del model, compiled", "model.cpu()"])

@@ -37,17 +37,27 @@ def is_caching() -> bool:
     return torch.cuda.get_allocator_backend() == "native"
 
 
+def is_asynchronous() -> bool:
+    return torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+
+
 def can_be_followed() -> bool:
     if is_caching():
         return not os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING")
     # A workspace that a graph allocates must also be freed in it.
-    return torch.cuda.get_allocator_backend() == "cudaMallocAsync" and may_free_workspaces()
+    return is_asynchronous() and _may_free_workspaces()
 
 
-def may_free_workspaces() -> bool:
+def _may_free_workspaces() -> bool:
     """Torch frees cuBLAS's workspaces for all streams or none, and a user's graph may use one."""
     kinds = (torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__())
     return not _has_graphs(tuple(map(sys.getrefcount, kinds)))
+
+
+def free_workspaces_if_safe() -> bool:
+    if is_safe := _may_free_workspaces():
+        free_workspaces()
+    return is_safe
 
 
 def free_workspaces() -> None:

@@ -51,8 +51,7 @@ def capture_twice(
     span = max((each.span for given in operands for each in given), default=0)
     size = span + _start(max(map(len, operands)), is_moved=True)
     block = torch.empty(size, dtype=torch.uint8, device=device)
-    if frees_workspaces := allocations.may_free_workspaces():
-        allocations.free_workspaces()
+    frees_workspaces = allocations.free_workspaces_if_safe()
     one, other = (_Pass(lane, block, frees_workspaces) for lane in _lanes(device.index))
     with driver.on(device.index):
         firsts = one.capture(signatures, [None] * len(signatures))

@@ -4,6 +4,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from firesteel.compat import private
 from firesteel.ir.program import Kernel
 from firesteel.targets.commands import Command, Late, Relocation, Replay, Signature, Template
-from firesteel.targets.cuda.graphs import allocations, chores
+from firesteel.targets.cuda.graphs import allocations, chores, pool
 from firesteel.targets.cuda.graphs.capture import Outcome, capture_twice
 from firesteel.targets.cuda.graphs.nodes import Copy, Fill, Grid, Node, Unrecordable
 from firesteel.targets.cuda.graphs.recordable import is_recordable
@@ -38,6 +39,7 @@ class CudaRecorder:
         self._device, self._load = device, load
         self._chores: dict[str, Launch] = {}
         self._local = threading.local()
+        self._pool = pool.default_pool(device.index) if allocations.is_asynchronous() else None
 
     def takes(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
         return is_recordable(op, args, kwargs)
@@ -76,8 +78,7 @@ class CudaRecorder:
                 captures = capture_twice(signatures, self._device)
                 return list(map(self._template, signatures, captures))
         finally:
-            if allocations.may_free_workspaces():
-                allocations.free_workspaces()
+            allocations.free_workspaces_if_safe()
             torch.cuda.empty_cache()  # No other stream could use what the captures' have cached.
 
     def _template(self, signature: Signature, captures: tuple[Outcome, Outcome]) -> Template | None:
@@ -144,6 +145,9 @@ class CudaRecorder:
 
     def replay(self, commands: Sequence[Command]) -> Replay:
         return LaunchSequence(commands, self._device.index)
+
+    def steady_addresses(self) -> AbstractContextManager[None]:
+        return pool.reusing_in_stream_order(self._pool) if self._pool else nullcontext()
 
     def _one_by_one(self, commands: Sequence[Command]) -> Replay:
         return LaunchSequence(commands, self._device.index, wants_graph=False)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -132,22 +133,24 @@ class _Graph:
         graph, self._executable = c_void_p(), c_void_p()
         driver.call("cuGraphCreate", byref(graph), 0)
         weakref.finalize(self, _destroy, graph, self._executable).atexit = False
-        self._nodes: list[tuple[c_void_p, Any]] = []
+        added: list[tuple[c_void_p, Any]] = []
         for grid, parameters in zip(grids, map(byref, nodes), strict=True):
             node = c_void_p()
-            after = (byref(self._nodes[-1][0]), c_size_t(1)) if self._nodes else (None, c_size_t())
+            after = (byref(added[-1][0]), c_size_t(1)) if added else (None, c_size_t())
             driver.call("cuGraphAddKernelNode_v2", byref(node), graph, *after, parameters)
             for name, value in grid.attributes:
                 driver.call("cuGraphKernelNodeSetAttribute", node, name, value)
-            self._nodes.append((node, parameters))
+            added.append((node, parameters))
         driver.call("cuGraphInstantiateWithFlags", byref(self._executable), graph, c_uint64())
+        ready = c_void_p.from_param  # so that an update converts no argument
+        self._updates = [(ready(self._executable.value), ready(n.value), p) for n, p in added]
 
     def update(self, numbers: Sequence[int]) -> None:
         """Launches that are under way keep their arguments."""
         set_parameters = driver.library().cuGraphExecKernelNodeSetParams_v2
-        for number in numbers:
-            if status := set_parameters(self._executable, *self._nodes[number]):
-                raise driver.error(status)
+        statuses = starmap(set_parameters, map(self._updates.__getitem__, numbers))
+        if status := next(filter(None, statuses), 0):
+            raise driver.error(status)
 
     def launch(self, stream: c_void_p) -> None:
         driver.call("cuGraphLaunch", self._executable, stream)
