@@ -58,5 +58,5 @@ class Evaluator:
 
 
 def layout_of(tensor: Buffer | View) -> tuple[Any, ...]:
-    """As an allocator takes it, once a `Evaluator` has put in the sizes."""
+    """As an allocator takes it, once an `Evaluator` has put in the sizes."""
     return tensor.sizes, tensor.strides, getattr(torch, tensor.dtype.name)
