@@ -108,7 +108,7 @@ class Poly(Interned):
         self.bounds = (low, high)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_any_order, (tuple(self.terms.items()),)
+        return from_any_order, (tuple(self.terms.items()),)
 
     def __add__(self, other: Index) -> Index:
         return self if other == 0 else total((self, other))
@@ -192,8 +192,8 @@ def from_terms(terms: Terms) -> Index:
     return Poly.intern(frozenset(kept))
 
 
-def _from_any_order(terms: Iterable[tuple[Iterable[Atom], int]]) -> Index:
-    """Serial numbers differ from process to process."""
+def from_any_order(terms: Iterable[tuple[Iterable[Atom], int]]) -> Index:
+    """For atoms whose serial numbers have changed, as in another process or under new names."""
     return from_terms({monomial_of(atoms): scale for atoms, scale in terms})
 
 

@@ -16,9 +16,8 @@ from firesteel.ir.index import (
     Poly,
     axis,
     dot,
-    from_terms,
+    from_any_order,
     hint,
-    monomial_of,
     product,
     sorted_terms,
     symbol,
@@ -69,7 +68,7 @@ def _with_numbered_symbols(kernel: Kernel) -> Instance:
 
     def rebuilt(part: Atom | Poly | Expr) -> Any:
         if isinstance(part, Poly):
-            return from_terms({monomial_of(map(renamed, m)): n for m, n in part.terms.items()})
+            return from_any_order((map(renamed, atoms), n) for atoms, n in part.terms.items())
         args = tuple(map(renamed, part.args))
         if isinstance(part, Atom):
             return Atom.intern(part.kind, *args)

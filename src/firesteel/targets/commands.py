@@ -11,6 +11,7 @@ import torch
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.host import Path
+from firesteel.ir.memory import Buffer, View
 from firesteel.ir.program import leaves
 
 # A library picks its kernels by the alignment of each address, up to this. Our own look at 16.
@@ -61,9 +62,10 @@ class Operand:
         reach = sum((size - 1) * step for size, step in zip(self.sizes, self.strides, strict=True))
         return 0 if 0 in self.sizes else (reach + 1) * self.dtype.size
 
-    @cached_property
-    def layout(self) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
-        return self.sizes, self.strides, getattr(torch, self.dtype.name)
+
+def layout_of(tensor: Operand | Buffer | View) -> tuple[Any, Any, torch.dtype]:
+    """Sizes, strides and type, as an allocator takes them."""
+    return tensor.sizes, tensor.strides, getattr(torch, tensor.dtype.name)
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,3 @@ class Evaluator:
 
     def __call__(self, case: Case) -> Any:
         return self._function(*map(case.symbols.__getitem__, self._symbols))
-
-
-def layout_of(tensor: Buffer | View) -> tuple[Any, ...]:
-    """As an allocator takes it, once an `Evaluator` has put in the sizes."""
-    return tensor.sizes, tensor.strides, getattr(torch, tensor.dtype.name)

@@ -13,9 +13,9 @@ from firesteel.ir.host import Doubt
 from firesteel.ir.index import Atom
 from firesteel.ir.memory import Buffer
 from firesteel.ir.origin import CompilerError
-from firesteel.runtime.replay.case import Case, Evaluator, layout_of
+from firesteel.runtime.replay.case import Case, Evaluator
 from firesteel.runtime.replay.memory import varies
-from firesteel.targets.commands import KERNEL_ALIGNMENT, LIBRARY_ALIGNMENT
+from firesteel.targets.commands import KERNEL_ALIGNMENT, LIBRARY_ALIGNMENT, layout_of
 from firesteel.targets.tensors import conform, require_storage
 
 address_of = torch.Tensor.data_ptr
@@ -35,7 +35,7 @@ class Intake:
         self._device, doubts = torch.device(device), list(tensors.values())
         varying = {n: item for n, item in enumerate(tensors) if varies(item, elastic)}
         self._fixed = {  # the layouts that are in doubt, by position
-            n: case.layout(item).layout
+            n: layout_of(case.layout(item))
             for n, item in enumerate(tensors)
             if Doubt.LAYOUT in doubts[n] and n not in varying
         }

@@ -16,13 +16,13 @@ from firesteel.ir.index import Atom, Index, Poly
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.program import leaves, map_leaves, named_in
 from firesteel.runtime.launcher import Linker
-from firesteel.runtime.replay.case import Case, Evaluator, layout_of
+from firesteel.runtime.replay.case import Case, Evaluator
 from firesteel.runtime.replay.draws import Draws
 from firesteel.runtime.replay.intake import address_of
 from firesteel.runtime.replay.memory import arena_of, packs_of, varies
 from firesteel.runtime.replay.steps import Op, tensors_among
 from firesteel.schedule.arena import Place
-from firesteel.targets.commands import Command, Late, Recorder, Template
+from firesteel.targets.commands import Command, Late, Recorder, Template, layout_of
 
 _WORD = struct.Struct("Q")
 
@@ -64,7 +64,7 @@ class Recording:
         made = [*blocks, *packs, *(item for item in outputs if item not in packed)]
         shown = {each.buffer: each for each in program.outputs if isinstance(each, View)}
         self._views = [
-            (len(blocks) + n, *case.layout(shown[item]).layout[:2], offset // item.dtype.size)
+            (len(blocks) + n, *layout_of(case.layout(shown[item]))[:2], offset // item.dtype.size)
             for item, (n, offset) in packed.items()
         ]
         order = {item: n for n, item in enumerate([*made, *packed, *results[len(outputs) :]])}

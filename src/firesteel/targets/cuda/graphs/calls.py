@@ -11,7 +11,7 @@ from firesteel.ir.algebra import dense_strides
 from firesteel.ir.memory import same_strides
 from firesteel.ir.program import map_leaves
 from firesteel.lowering.dropout import host_seeds_of
-from firesteel.targets.commands import Operand, Signature
+from firesteel.targets.commands import Operand, Signature, layout_of
 from firesteel.targets.cuda.graphs.nodes import Unrecordable
 from firesteel.targets.tensors import conform
 
@@ -28,7 +28,7 @@ def writes_out(signature: Signature) -> bool:
 
 
 def viewed(memory: Tensor, operand: Operand) -> Tensor:
-    sizes, strides, dtype = operand.layout
+    sizes, strides, dtype = layout_of(operand)
     return memory.view(dtype).as_strided(sizes, strides)
 
 
@@ -47,5 +47,5 @@ def call(signature: Signature, tensors: Sequence[Tensor], device: torch.device) 
     results = [reduce(operator.getitem, path, found) for path in signature.results]
     if not all(map(torch.is_tensor, results)):
         raise Unrecordable("a result is missing")
-    traced = signature.results.values()
-    return [conform(real, *each.layout, device) for real, each in zip(results, traced, strict=True)]
+    traced = map(layout_of, signature.results.values())
+    return [conform(real, *each, device) for real, each in zip(results, traced, strict=True)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from firesteel.compat.private import schema_of
 from firesteel.ir.dtypes import DType
-from firesteel.targets.commands import Command, Operand, Replay, Signature, Template
+from firesteel.targets.commands import Command, Operand, Replay, Signature, Template, layout_of
 from firesteel.targets.cuda.graphs.calls import call, viewed
 
 _MOST_BYTES = 128 << 20  # Larger calls have kernels of the same families.
@@ -57,7 +57,7 @@ def _filled(
     memory = _unwritten(operand.span, device, operand.residue)
     if not operand.dtype.is_float:
         return memory.fill_(operand.dtype.size == 1)
-    values = memory.view(operand.layout[2])
+    values = memory.view(layout_of(operand)[2])
     if noise is None or operand.dtype.size == 1:
         values.fill_(1 / (number + 2))
     else:
@@ -82,6 +82,6 @@ def _agree(ours: Tensor, theirs: Tensor, operand: Operand) -> bool:
     differs = is_written & (ours != theirs).any(1)
     if not differs.any():
         return count <= 2 or bool(is_written.any()) or torch.equal(ours, theirs)
-    got, wanted = (each.view(operand.layout[2]).flatten().double() for each in (ours, theirs))
+    got, wanted = (each.view(layout_of(operand)[2]).flatten().double() for each in (ours, theirs))
     scale = wanted[is_written].nan_to_num(0, 0, 0).norm()
     return operand.dtype.is_float and bool((got - wanted)[differs].norm() <= _TOLERANCE * scale)
