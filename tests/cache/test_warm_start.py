@@ -18,12 +18,14 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.api.process import JOURNAL
-from firesteel.cache import aot_wrappers, graph_key
+from firesteel.cache import aot_wrappers, pickling, surroundings
+from firesteel.cache.entries import Slot
 from firesteel.capture.reader import read_graph
 from firesteel.contain.faults import FallbackWarning
 from firesteel.driver.pipeline import Pipeline
 from firesteel.runtime.launcher import Printer
 from firesteel.schedule import heuristics
+from firesteel.settings import Settings
 from firesteel.targets.cpu.target import CpuTarget
 from tests import planting
 
@@ -251,8 +253,19 @@ def test_other_options_or_source_of_ours_miss(start, monkeypatch):
     start(lambda x: x + 1).check(x)
     for other in ({"mode": "max-autotune"}, {"verify": True}):
         assert start(lambda x: x + 1, **other).check(x).traces == 1
-    monkeypatch.setattr(graph_key, "_OUR_SOURCE", "patched")
+    monkeypatch.setattr(surroundings, "_OUR_SOURCE", "patched")
     assert start(lambda x: x + 1).check(x).traces == 1
+
+
+def test_the_surroundings_can_be_checked_again_without_the_graph(start, monkeypatch):
+    slots, load = [], Slot.load
+    monkeypatch.setattr(Slot, "load", lambda self: slots.append(self) or load(self))
+    start(lambda x: F.max_pool1d(F.relu(x), 2)).check(torch.randn(2, 4))
+    (slot,) = slots
+    reach = pickling.loads(pickling.dumps(slot.reach), {})
+    assert surroundings.surroundings(reach, Settings()) == slot.surroundings
+    monkeypatch.setattr(torch, "relu", torch.tanh)
+    assert surroundings.surroundings(reach, Settings()) != slot.surroundings
 
 
 @pytest.mark.parametrize("change", [{"lanes": 2}, {"threads": 99}, {"tuning": heuristics.CUDA}])

@@ -17,9 +17,10 @@ from torch.fx import GraphModule
 
 from firesteel.cache import pickling
 from firesteel.cache.aot_wrappers import Wrappers, aot_config
-from firesteel.cache.graph_key import Line, graph_key, held_tensors, users_lines
+from firesteel.cache.graph_key import Line, graph_key, held_tensors, reach_of, users_lines
 from firesteel.cache.shape_guards import ShapeGuards
 from firesteel.cache.store import Cache, make_key
+from firesteel.cache.surroundings import surroundings
 from firesteel.cache.uncacheable import Uncacheable, log
 from firesteel.capture.overridden_kernels import aten_ops, overridden_keys
 from firesteel.driver.artifact import Artifact
@@ -75,7 +76,10 @@ class Slot:
             fakes: Any = process_inputs(inputs, aot_config(len(held)), context.fake_mode, shapes)
             inputs = fakes[0] if isinstance(fakes, tuple) else fakes
         self._guards, self._cache = ShapeGuards(shapes), Cache(settings.cache)
-        self._key = graph_key(module, inputs, self._guards.known(), settings)
+        graph = graph_key(module, inputs, self._guards.known())
+        self.reach = reach_of(module)
+        self.surroundings = surroundings(self.reach, settings)
+        self._key = make_key(graph=graph, surroundings=self.surroundings)
         self._lines = list(dict.fromkeys(users_lines(module)))
         self._alias_guards = context.guards_context.aotautograd_guards
         self._alias_guard_count = len(self._alias_guards)

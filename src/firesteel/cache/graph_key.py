@@ -1,8 +1,8 @@
 """Names all that decides what one of Dynamo's graphs compiles to, or refuses to.
 
 The key holds the names of the graph's functions, not their code. So it admits only functions whose
-code a version number stands for, and only values that it can spell out in full. What a program
-has changed in the code behind those names is the part of `traced_code.py`.
+code a version number stands for, and only values that it can spell out in full. The code behind
+those names, and the state of the process, are the part of `surroundings.py`.
 """
 
 import os
@@ -13,24 +13,16 @@ from typing import Any
 
 import torch
 import torch._dynamo.utils as dynamo_utils
-import torch.fx.experimental._config as shape_config
 from torch import fx
 from torch._subclasses import FakeTensor
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from firesteel.cache.store import make_key, source_digest
-from firesteel.cache.traced_code import traced_code
+from firesteel.cache.store import make_key
+from firesteel.cache.surroundings import Reach
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.capture.nodes import origin_of
-from firesteel.compat.private import cuda_library_settings, storage_address
-from firesteel.settings import Settings
-from firesteel.targets.choose import TARGETS
+from firesteel.compat.private import storage_address
 
 Line = tuple[str | None, int | None]
-
-# Taken once, soon after the imports: the files may be replaced while the process runs.
-_OUR_SOURCE = source_digest()
 
 _OP_NAMESPACES = ("aten", "prims")
 _BUILTIN_MODULES = ("torch", "_operator", "math", "builtins")
@@ -59,13 +51,10 @@ _SELF_DESCRIBING = (
     *(type(None), type(...), bool, int, float, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-_NUMPY_KINDS = ("int", "float", "complex")
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-def graph_key(
-    module: fx.GraphModule, inputs: Sequence[Any], shapes: Any, settings: Settings
-) -> str:
+def graph_key(module: fx.GraphModule, inputs: Sequence[Any], shapes: Any) -> str:
     """`inputs` are as AOTAutograd sees them, and `shapes` is what is known about their sizes."""
     if hasattr(module, "saved_tensors_hooks_pack_0"):
         raise Uncacheable("hooks for saved tensors are traced into the graph")
@@ -74,18 +63,20 @@ def graph_key(
     storages: dict[int, int] = {}
     return make_key(
         graph=_graph(module, {name: place for place, name in enumerate(held_tensors(module))}),
-        code=traced_code(node.target for node in _nodes(module) if node.op.startswith("call_")),
         lines=[lines.setdefault(line, len(lines)) for line in users_lines(module)],
         inputs=[_input(value, storages) for value in inputs],
         shapes=shapes,
-        options=(settings.mode, settings.cuda_arch),
-        source=_OUR_SOURCE,
-        python=sys.version_info[:2],
-        torch=(str(torch.__version__), torch.version.git_version, torch.version.cuda),
-        devices=[target.identity() for target in TARGETS.values()],
-        modes=_modes(),
-        backends=_backend_settings(),
-        compiler=_compiler_settings(),
+    )
+
+
+def reach_of(module: fx.GraphModule) -> Reach:
+    targets = {node.target for node in _nodes(module) if node.op.startswith("call_")}
+    functions = [target for target in targets if not isinstance(target, str)]
+    homes = {each.__module__ for each in functions if isinstance(each, types.FunctionType)}
+    return Reach(
+        names=frozenset(getattr(target, "__name__", str(target)) for target in targets),
+        packages=frozenset(home.partition(".")[0] for home in homes),
+        calls_numpy=any(map(_numpy_function, functions)),
     )
 
 
@@ -155,7 +146,7 @@ def _function(function: Any) -> str:
         package = module.partition(".")[0]
         is_listed = module in _PYTHON_MODULES and vars(sys.modules[module]).get(name) is function
         if is_listed and _is_in_package(function, package):
-            return f"{module}.{name}@{sys.modules[package].__version__}"
+            return f"{module}.{name}"
     elif function in (torch.Size, torch.autograd.function.FunctionCtx):
         return function.__name__
     raise Uncacheable(f"the code of {function} may change")
@@ -212,64 +203,3 @@ def _input(value: Any, storages: dict[int, int]) -> str:
         storages.setdefault(storage_address(value), len(storages)),
     ]
     return _text(facts, {})
-
-
-def _modes() -> str:
-    function_modes = torch.overrides._get_current_function_mode_stack()
-    if (
-        not all(type(mode) is DeviceContext for mode in function_modes)
-        or not all(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
-        or torch._C._functorch.peek_interpreter_stack() is not None
-        or torch.autograd.forward_ad._current_level >= 0
-    ):
-        raise Uncacheable("a mode or a transform changes what ops do")
-    autocast = [
-        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-        for device in torch._C._autocast_supported_devices()
-    ]
-    modes = {
-        "default device": [mode.device for mode in function_modes],
-        "default dtype": torch.get_default_dtype(),
-        "grad": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
-        "anomaly": torch.is_anomaly_enabled(),
-        "view replay": torch._C._is_view_replay_enabled(),
-        "autocast": (autocast, torch.is_autocast_cache_enabled()),
-        "deterministic": torch.get_deterministic_debug_mode(),
-        "fill empty tensors": torch._C._get_deterministic_fill_uninitialized_memory(),
-    }
-    return _text(modes, {})
-
-
-def _backend_settings() -> object:
-    """They choose among kernels for attention and convolution, and so among strides."""
-    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
-    einsum = torch.backends.opt_einsum
-    return {
-        "attention": [
-            *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
-            *(cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-            *(cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
-        ],
-        "cuda": (cuda_library_settings(), cudnn.benchmark),
-        "cudnn": cudnn.version() if torch.cuda.is_initialized() else None,
-        "mkldnn": (mkldnn.enabled, mkldnn.deterministic, torch._C._get_nnpack_enabled()),
-        "precision": [
-            torch._C._get_fp32_precision_getter(backend, op)
-            for backend in ("cuda", "mkldnn")
-            for op in ("matmul", "conv", "rnn")
-        ],
-        "einsum": (einsum.is_available(), einsum.enabled, einsum.strategy),
-    }
-
-
-def _compiler_settings() -> object:
-    settings = {
-        "autograd": torch._functorch.config.get_config_copy(),
-        "shapes": shape_config.get_config_copy(),  # type: ignore[attr-defined]
-        "numpy": [getattr(torch._dynamo.config, f"numpy_default_{kind}") for kind in _NUMPY_KINDS],
-        "tag": torch.compiler.config.cache_key_tag,
-    }
-    try:
-        return make_key(**settings)
-    except TypeError as error:  # a function, such as the user's own pass
-        raise Uncacheable(f"a setting cannot be spelt out: {error}") from error

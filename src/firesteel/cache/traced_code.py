@@ -11,7 +11,6 @@ import operator
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -53,19 +52,19 @@ _IMPLICIT = (
 _NEVER_TRACED = ("__repr__", "__str__", "__format__", "__reduce_ex__", "__deepcopy__", "__dir__")
 
 
-def traced_code(targets: Iterable[Any]) -> str:
-    """`targets` are the functions, and the names of the methods, that the graph calls."""
+def traced_code(names: Iterable[str], calls_numpy: bool) -> str:
+    """`names` are those of the functions and methods that are called."""
     if overridden_in_python(Override.TRACED, Override.LOST):
         raise Uncacheable("a kernel that tracing may run is overridden")
     decomposing, tracing = _private_tables((len(sys.modules), sum(map(len, _packets()))))
     common = _common_code(_Snapshot(_public_tables()), _Snapshot(decomposing))
-    reach = _Reach(done=set(common.done))
-    for target in dict.fromkeys(targets):
-        reach.add_call(target)
+    code = _Code(names=set(names), done=set(common.done))
+    if calls_numpy:  # Torch's implementation of it may call any function.
+        code.names.update(name for _, table in _public_tables() for name in table)
     for name, value in (*common.patches, *_patches_in(_Snapshot(tracing))):
-        reach.add(name, value)
-    reach.follow_names()
-    return _digest([common.digest, *reach.rows])
+        code.add(name, value)
+    code.follow_names()
+    return _digest([common.digest, *code.rows])
 
 
 class _Snapshot:
@@ -84,20 +83,12 @@ class _Snapshot:
 
 
 @dataclass
-class _Reach:
+class _Code:
     """Functions, and all the public ones that they name."""
 
     rows: list[str] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     done: set[str] = field(default_factory=set)
-
-    def add_call(self, target: Any) -> None:
-        self.names.add(target if isinstance(target, str) else getattr(target, "__name__", ""))
-        home = getattr(target, "__module__", None)
-        if home == "torch._dynamo.utils":  # a wrapper for NumPy, which may call any function
-            self.names.update(name for _, table in _public_tables() for name in table)
-        elif isinstance(target, FunctionType) and home in _PUBLIC:
-            self.add("call", target)
 
     def add(self, name: str, value: Any) -> None:
         self.take(name, Fingerprint(value, _KNOWN))
@@ -117,7 +108,7 @@ class _Reach:
 
 
 @dataclass
-class _CommonCode(_Reach):
+class _CommonCode(_Code):
     """What any graph can reach. Patches are set aside, since what they read can change."""
 
     patches: list[tuple[str, Any]] = field(default_factory=list)
