@@ -24,7 +24,7 @@ from firesteel.targets.target import Run
 # A field of the record that is neither here nor set below is from a torch that we do not know.
 _UNUSED_FIELDS = (
     *("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str", "min_cut_info_str"),
-    *("forward_time_taken_ns", "backward_time_taken_ns", "guards_expr", "maybe_subclass_meta"),
+    *("forward_time_taken_ns", "backward_time_taken_ns", "guards_expr"),
 )
 
 
@@ -67,6 +67,7 @@ class _Part:
 class Wrappers:
     metadata: Any
     dispatch: list[Any]
+    subclasses: Any  # how they are taken apart and rebuilt, if there are any
     detached_inputs: list[int]
     saved_count: int | None
     saved_size_count: int
@@ -77,15 +78,17 @@ class Wrappers:
         if not seen:
             raise Uncacheable("AOTAutograd's wrappers were not seen")
         metadata, dispatch = seen["fw_metadata"], seen["wrappers"]
-        if seen["maybe_subclass_meta"] is not None or metadata.tokens:
-            raise Uncacheable("the graph has tensor subclasses or side effects")
+        subclasses = seen["maybe_subclass_meta"]
+        if metadata.tokens:
+            raise Uncacheable("the graph has side effects")
         if any(getattr(wrapper, "needs_post_compile", True) for wrapper in dispatch):
             raise Uncacheable("inputs that are written to share memory")
         if "bw_module" not in seen:
-            return cls(metadata, dispatch, [], None, 0, None)
+            return cls(metadata, dispatch, subclasses, [], None, 0, None)
         return cls(
             metadata,
             dispatch,
+            subclasses,
             seen["_indices_of_inps_to_detach"],
             seen["num_fw_outs_saved_for_bw"],
             seen["num_symints_saved_for_bw"],
@@ -111,6 +114,7 @@ class Wrappers:
         tracks = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in inputs)
         return (
             self.backward_module is None
+            and self.subclasses is None
             and len(inputs) == len(metadata.input_info)
             and not (tracks or torch._C._is_any_autocast_enabled())
             and all(each.mutation_type.name == "NOT_MUTATED" for each in metadata.input_info)
@@ -137,6 +141,7 @@ class Wrappers:
             "compiled_bw": backward and _Part(backward, self.saved_size_count),
             "runtime_metadata": self.metadata,
             "dispatch_wrappers": self.dispatch,
+            "maybe_subclass_meta": self.subclasses,
             "num_fw_outs_saved_for_bw": self.saved_count,
             "indices_of_inps_to_detach": self.detached_inputs,
             "sanitized_aot_config": config,

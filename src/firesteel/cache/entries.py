@@ -4,7 +4,7 @@ A graph's key leads to a list of variants. Each has the facts about sizes that t
 the key of an entry with AOTAutograd's wrappers and our artifacts.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,9 +17,12 @@ from torch.fx import GraphModule
 
 from firesteel.cache import pickling
 from firesteel.cache.aot_wrappers import Wrappers, aot_config
+from firesteel.cache.custom_ops import custom_ops_in, find_op
+from firesteel.cache.deep_fingerprints import DeepFingerprint
 from firesteel.cache.graph_key import Line, graph_key, held_tensors, reach_of, users_lines
 from firesteel.cache.shape_guards import ShapeGuards
 from firesteel.cache.store import Cache, make_key
+from firesteel.cache.subclasses import held_in, is_code
 from firesteel.cache.surroundings import surroundings
 from firesteel.cache.uncacheable import Uncacheable, log
 from firesteel.capture.overridden_kernels import aten_ops, overridden_keys
@@ -35,10 +38,17 @@ class _Variant:
     lines: list[Line]
     key: str
     ops: frozenset[str] = frozenset()  # of its ATen graphs, which had torch's own kernels
+    # A library may reach these in ways that the key does not see.
+    custom_ops: frozenset[str] = frozenset()
+    custom_code: str = ""
 
     @property
     def has_overridden_op(self) -> bool:
         return any(map(overridden_keys, self.ops))
+
+    @property
+    def has_same_ops(self) -> bool:
+        return not self.has_overridden_op and self.custom_code == _code_of(self.custom_ops)
 
 
 @dataclass(frozen=True)
@@ -59,25 +69,32 @@ class _Restart:
             raise TensorifyScalarRestartAnalysis
 
 
+def _code_of(ops: frozenset[str]) -> str:
+    return make_key(ops=DeepFingerprint(list(map(find_op, sorted(ops)))).text) if ops else ""
+
+
 class Slot:
-    """One graph's place in the cache."""
+    """One graph's place in the cache. Its `surroundings` can be computed again from its `reach`."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: Settings) -> None:
         context = TracingContext.get()
         if settings.verify or settings.dump or torch.compiler.config.force_disable_caches:
             raise Uncacheable("the settings ask for a fresh compile")
         if context.fakify_first_call:
-            raise Uncacheable("the graph is one bucket of a distributed model")
+            raise Uncacheable("torch's own splitter for DDP has cut the graph")
         if context.fake_mode is None or (shapes := context.fake_mode.shape_env) is None:
             raise Uncacheable("the graph does not come from Dynamo")
         held = list(held_tensors(module).values())
         inputs = [*held, *inputs]
+        if any(type(value).__name__ == "AsyncCollectiveTensor" for value in inputs):
+            raise Uncacheable("an input is a collective that has not ended")
+        self._meshes = [each for each in held_in(inputs) if not is_code(each)]
         if not ShapeGuards(shapes).are_static:
             fakes: Any = process_inputs(inputs, aot_config(len(held)), context.fake_mode, shapes)
             inputs = fakes[0] if isinstance(fakes, tuple) else fakes
         self._guards, self._cache = ShapeGuards(shapes), Cache(settings.cache)
         graph = graph_key(module, inputs, self._guards.known())
-        self.reach = reach_of(module)
+        self.reach = reach_of(module, inputs)
         self.surroundings = surroundings(self.reach, settings)
         self._key = make_key(graph=graph, surroundings=self.surroundings)
         self._lines = list(dict.fromkeys(users_lines(module)))
@@ -88,9 +105,10 @@ class Slot:
     def load(self) -> Entry | None:
         """A hit hands Dynamo what tracing had assumed about sizes."""
         for variant in self._variants():
-            fits = self._guards.hold(variant.facts) and not variant.has_overridden_op
+            fits = self._guards.hold(variant.facts) and variant.has_same_ops
             if fits and (data := self._cache.get(variant.key)):
-                entry = pickling.loads(data, dict(zip(variant.lines, self._lines, strict=True)))
+                moved = dict(zip(variant.lines, self._lines, strict=True))
+                entry = pickling.loads(data, moved, self._meshes)
                 if isinstance(entry, _Restart):
                     entry.repeat()
                     continue
@@ -108,10 +126,13 @@ class Slot:
         return Wrappers.of(seen)
 
     def save(
-        self, wrappers: Wrappers, artifacts: tuple[Artifact, ...], graphs: Iterable[GraphModule]
+        self, wrappers: Wrappers, artifacts: tuple[Artifact, ...], graphs: Collection[GraphModule]
     ) -> None:
         assert self._variant is not None
-        self._variant = replace(self._variant, ops=frozenset(aten_ops(graphs)))
+        ops, custom = frozenset(aten_ops(graphs)), custom_ops_in(graphs) - self.reach.ops
+        self._variant = replace(
+            self._variant, ops=ops, custom_ops=custom, custom_code=_code_of(custom)
+        )
         if self._variant.has_overridden_op:
             raise Uncacheable("the kernel of one of its ops is overridden")
         self._put(self._variant, Entry(wrappers.storable(), artifacts))
@@ -129,7 +150,7 @@ class Slot:
         return _Variant(facts, self._lines, key)
 
     def _put(self, variant: _Variant, entry: Entry | _Restart) -> None:
-        self._cache.put(variant.key, pickling.dumps(entry))
+        self._cache.put(variant.key, pickling.dumps(entry, self._meshes))
         # Two processes that race here lose a variant at worst.
         others = [other for other in self._variants() if other.key != variant.key]
         self._cache.put(self._key, pickling.dumps([variant, *others][:_MOST_VARIANTS]))

@@ -21,7 +21,7 @@ from firesteel.compat import patching
 
 _STOCK = sys.stdlib_module_names | {
     *("torch", "torchgen", "functorch", "firesteel", "einops"),
-    *("numpy", "sympy", "opt_einsum", "optree", "typing_extensions"),
+    *("numpy", "sympy", "opt_einsum", "optree", "pybind11_builtins", "typing_extensions"),
 }
 _PURE_MODULES = ("builtins", "math", "operator", "_operator", "functools", "itertools", "typing")
 # With these a function can reach what its code does not name, or what differs from run to run.
@@ -29,32 +29,34 @@ _IMPURE_BUILTINS = frozenset(
     "__import__ compile dir eval exec getattr globals hasattr hash id input open vars".split()
 )
 _IMPURE_ATTRIBUTES = frozenset(["__dict__", "__globals__", "__getattribute__", "__closure__"])
-_CONSTANTS = frozenset(
+CONSTANTS = frozenset(
     [
         *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes),
         *(range, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
     ]
 )
 _DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
+_METHODS = (types.MethodType, staticmethod, classmethod)
 _HIGHER_ORDER = ("torch._higher_order_ops", "torch._prims")
 _OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 def is_foreign(value: Any) -> bool:
     """A quick look at whether calling the value runs code that is not stock."""
+    if isinstance(value, types.FunctionType):
+        wrapped = getattr(value, "__wrapped__", None)
+        return not is_stock(home_of(value)) or (wrapped is not None and is_foreign(wrapped))
     if isinstance(value, functools.partial):
         return is_foreign(value.func)
-    if isinstance(value, types.MethodType | staticmethod | classmethod):
+    if isinstance(value, _METHODS):
         return is_foreign(value.__func__)
-    if isinstance(value, types.FunctionType):
-        return not _is_stock(_home(value)) or is_foreign(vars(value).get("__wrapped__"))
     home = type(value).__module__
     is_object = callable(value) and not isinstance(value, type)
-    return is_object and (home == "unittest.mock" or not _is_stock(home))
+    return is_object and (home == "unittest.mock" or not is_stock(home))
 
 
 @functools.cache
-def _is_stock(module: str | None) -> bool:
+def is_stock(module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     return package in _STOCK or package.startswith("namedtuple_")
 
@@ -74,8 +76,8 @@ class Fingerprint:
         if kind is types.FunctionType:
             return self._function(value)
         if kind is tuple:
-            return _listed(map(self._of_stock, value))
-        if kind in _CONSTANTS:
+            return listed(map(self._of_stock, value))
+        if kind in CONSTANTS:
             return repr(value)
         if not callable(value) and not hasattr(kind, "__get__"):
             return kind.__name__
@@ -84,29 +86,31 @@ class Fingerprint:
         is_typing = kind.__module__ in ("typing", "typing_extensions", "types")
         if is_typing or kind.__module__ in self._known or kind.__module__.startswith(_HIGHER_ORDER):
             return kind.__qualname__
-        raise Uncacheable(f"a {kind.__name__} object has taken the place of a function of torch")
+        raise Uncacheable(f"a {kind.__name__} object stands where tracing calls a function")
 
     def _exact(self, value: Any, names: Collection[str] = ()) -> str:
         """What foreign code reads. Of a module, that is the attributes among `names`."""
         kind, exact = type(value), functools.partial(self._exact, names=names)
-        if kind in _CONSTANTS or (isinstance(value, enum.Enum) and _is_stock(kind.__module__)):
+        if kind in CONSTANTS or (isinstance(value, enum.Enum) and is_stock(kind.__module__)):
             return repr(value)
         if kind in (tuple, list, dict):
-            return self._once(value, lambda: kind.__name__ + _listed(map(exact, _items(value))))
+            return self._once(value, lambda: kind.__name__ + listed(map(exact, items_of(value))))
         if kind in (set, frozenset):
-            return "set" + _listed(sorted(map(exact, value)))
+            return "set" + listed(sorted(map(exact, value)))
         if isinstance(value, types.ModuleType) and value.__name__ in (*self._known, *_PURE_MODULES):
             used = {name: vars(value)[name] for name in sorted(names) if name in vars(value)}
             return self._once(value, lambda: value.__name__ + exact(used))
-        if kind is types.FunctionType and not _is_stock(_home(value)):
+        if kind is types.FunctionType and not is_stock(home_of(value)):
             return self._function(value)
         if self._is_pure(value) and (text := self._callable(value, exact)):
             return text
-        raise Uncacheable(f"a replaced function uses a {kind.__name__} that may change")
+        raise Uncacheable(f"traced code uses a {kind.__name__} that may change")
 
     def _is_pure(self, value: Any) -> bool:
         if isinstance(value, types.FunctionType):
-            return getattr(value, "__module__", None) in self._known or _home(value) in self._known
+            return (
+                getattr(value, "__module__", None) in self._known or home_of(value) in self._known
+            )
         if isinstance(value, type | types.BuiltinFunctionType):
             module = value.__module__ or ""
             if module == "builtins" and value.__name__ in _IMPURE_BUILTINS:
@@ -120,52 +124,54 @@ class Fingerprint:
         if isinstance(value, _OPS) and str(value).startswith(("aten.", "prims.")):
             self.names.add(value.__name__)
             return str(value)
-        if isinstance(value, type) and _is_stock(value.__module__):
+        if isinstance(value, type) and is_stock(value.__module__):
             return f"{value.__module__}.{value.__qualname__}"
         if isinstance(value, _DESCRIPTORS):
             return value.__qualname__
         if isinstance(value, types.BuiltinFunctionType):
             return self._builtin(value)
         if type(value) is functools.partial:
-            return f"partial({part(value.func)},{self._exact((value.args, value.keywords))})"
+            given = self._bound(value.func, (value.args, value.keywords))
+            return f"partial({part(value.func)},{given})"
         if isinstance(value, functools.partialmethod):
             return f"method({part(value.func)},{self._exact((value.args, value.keywords))})"
         if isinstance(value, types.MethodType):
-            return f"bound({part(value.__func__)},{self._exact(value.__self__)})"
+            return f"bound({part(value.__func__)},{self._bound(value.__func__, value.__self__)})"
         if type(value) is property:
-            return f"property({part(value.fget)})"
+            return f"property({part((value.fget, value.fset))})"
         if isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
             return f"{type(value).__name__}({part(value.__wrapped__)})"
         return None
 
+    def _bound(self, function: Any, arguments: Any) -> str:
+        return self._exact(arguments)
+
     def _builtin(self, function: Any) -> str | None:
         owner, module = function.__self__, function.__module__
         if module is not None:
-            return f"{module}.{function.__name__}" if _is_stock(module) else None
+            return f"{module}.{function.__name__}" if is_stock(module) else None
         name = function.__qualname__
         return name if owner is None or isinstance(owner, type) else name + self._exact(owner)
 
     def _function(self, function: types.FunctionType) -> str:
-        if _home(function) == patching.__name__:  # there from our first trace on
+        if home_of(function) == patching.__name__:  # there from our first trace on
             return self._of_stock(function.__wrapped__)  # type: ignore[attr-defined]
-        codes = list(_codes(function.__code__))
+        codes = list(codes_in(function.__code__))
         names = {name for code in codes for name in code.co_names}
         self.names |= names
-        defaults = (function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
-        held = (*defaults, *_closure(function))
-        code = function.__code__
-        if _is_stock(_home(function)) and not _has_new_code(function):
-            place = f"{_home(function)}:{code.co_name}:{code.co_firstlineno}"
-            return self._once(function, lambda: place + self._of_stock(held))
+        held, code = held_by(function), function.__code__
+        if is_stock(home_of(function)) and not _has_new_code(function):
+            place = f"{home_of(function)}:{code.co_name}:{code.co_firstlineno}"
+            return self._defined(function, lambda: place + self._of_stock(held))
         self.has_foreign_code = True
         if reaching := names & _IMPURE_ATTRIBUTES:
-            raise Uncacheable(f"the replaced function {code.co_name} uses {min(reaching)}")
+            raise Uncacheable(f"the function {code.co_name} uses {min(reaching)}")
 
         def spelt() -> str:
             read = (held, _globals(function, codes), vars(function))
-            return _listed(map(_bytecode, codes)) + self._exact(read, names)
+            return listed(map(bytecode, codes)) + self._exact(read, names)
 
-        return self._once(function, spelt)
+        return self._defined(function, spelt)
 
     def _once(self, value: Any, spell: Callable[[], str]) -> str:
         """A value that leads back to itself is spelt as how far back that is."""
@@ -177,16 +183,19 @@ class Fingerprint:
         finally:
             del self._seen[id(value)]
 
+    def _defined(self, value: Any, spell: Callable[[], str]) -> str:
+        return self._once(value, spell)
 
-def _listed(texts: Iterable[str]) -> str:
+
+def listed(texts: Iterable[str]) -> str:
     return f"({','.join(texts)})"
 
 
-def _items(container: Any) -> Iterable[Any]:
+def items_of(container: Any) -> Iterable[Any]:
     return container.items() if isinstance(container, dict) else container
 
 
-def _home(function: types.FunctionType) -> str:
+def home_of(function: types.FunctionType) -> str:
     """`functools.wraps` gives a replacement the original's names, but not its globals."""
     return function.__globals__.get("__name__", "")
 
@@ -197,14 +206,14 @@ def _has_new_code(function: types.FunctionType) -> bool:
     return file != function.__globals__.get("__file__", file) and not file.startswith("<")
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if type(constant) is types.CodeType:
-            yield from _codes(constant)
+            yield from codes_in(constant)
 
 
-def _bytecode(code: types.CodeType) -> str:
+def bytecode(code: types.CodeType) -> str:
     """Without the file and the lines, so that a moved or edited script still hits."""
     constants = [
         sorted(map(repr, each)) if isinstance(each, frozenset) else each
@@ -214,6 +223,11 @@ def _bytecode(code: types.CodeType) -> str:
     counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
     names = (code.co_names, code.co_varnames, code.co_freevars)
     return repr((code.co_code, getattr(code, "co_exceptiontable", b""), constants, counts, names))
+
+
+def held_by(function: types.FunctionType) -> tuple[Any, ...]:
+    defaults = (function.__defaults__, tuple((function.__kwdefaults__ or {}).items()))
+    return *defaults, *_closure(function)
 
 
 def _closure(function: types.FunctionType) -> Iterator[Any]:
@@ -227,7 +241,7 @@ def _globals(function: types.FunctionType, codes: Iterable[types.CodeType]) -> d
     for instruction in (each for code in codes for each in dis.get_instructions(code)):
         name = instruction.argval
         if instruction.opname == "IMPORT_NAME":
-            raise Uncacheable(f"the replaced function {function.__name__} imports {name}")
+            raise Uncacheable(f"the function {function.__name__} imports {name}")
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             scopes = (function.__globals__, vars(builtins))
             found[name] = [scope[name] for scope in scopes if name in scope][:1]

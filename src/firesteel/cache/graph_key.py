@@ -15,8 +15,15 @@ import torch
 import torch._dynamo.utils as dynamo_utils
 from torch import fx
 from torch._subclasses import FakeTensor
+from torch.utils._python_dispatch import (
+    is_traceable_wrapper_subclass,
+    is_traceable_wrapper_subclass_type,
+)
+from torch.utils._pytree import tree_leaves, tree_map
 
+from firesteel.cache.custom_ops import custom_name
 from firesteel.cache.store import make_key
+from firesteel.cache.subclasses import flattened, held_in, is_code, mesh_facts, mesh_of
 from firesteel.cache.surroundings import Reach
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.capture.nodes import origin_of
@@ -24,7 +31,6 @@ from firesteel.compat.private import storage_address
 
 Line = tuple[str | None, int | None]
 
-_OP_NAMESPACES = ("aten", "prims")
 _BUILTIN_MODULES = ("torch", "_operator", "math", "builtins")
 # Other functions of torch can reach the user's code, through tables that the graph does not show.
 _PYTHON_MODULES = (
@@ -51,6 +57,7 @@ _SELF_DESCRIBING = (
     *(type(None), type(...), bool, int, float, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_PYTHON_KEY = torch._C.DispatchKey.Python
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -61,22 +68,27 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], shapes: Any) -> str
     # Only which ops share a line counts, so that an edited file or a moved folder still hits.
     lines: dict[Line, int] = {}
     storages: dict[int, int] = {}
+    with torch._C.DisableTorchFunctionSubclass():
+        described = [_input(value, storages) for value in inputs]
     return make_key(
         graph=_graph(module, {name: place for place, name in enumerate(held_tensors(module))}),
         lines=[lines.setdefault(line, len(lines)) for line in users_lines(module)],
-        inputs=[_input(value, storages) for value in inputs],
+        inputs=described,
         shapes=shapes,
     )
 
 
-def reach_of(module: fx.GraphModule) -> Reach:
+def reach_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Reach:
     targets = {node.target for node in _nodes(module) if node.op.startswith("call_")}
     functions = [target for target in targets if not isinstance(target, str)]
     homes = {each.__module__ for each in functions if isinstance(each, types.FunctionType)}
+    made = sorted(filter(_is_wrapper_class, functions), key=_name)
     return Reach(
         names=frozenset(getattr(target, "__name__", str(target)) for target in targets),
         packages=frozenset(home.partition(".")[0] for home in homes),
         calls_numpy=any(map(_numpy_function, functions)),
+        ops=frozenset(filter(None, map(custom_name, functions))),
+        classes=(*filter(is_code, held_in(inputs)), *made),
     )
 
 
@@ -102,6 +114,8 @@ def _graph(module: fx.GraphModule, held: dict[str, int]) -> str:
     rows = []
     for node in places:
         example = node.meta.get("example_value")
+        if custom_name(node.target) and any(map(_is_constant, tree_leaves(example))):
+            raise Uncacheable("tracing runs the real kernel of a custom op, on constants")
         notes = [
             example if isinstance(example, _SYMBOLIC) else None,
             node.meta.get("custom"),
@@ -110,6 +124,10 @@ def _graph(module: fx.GraphModule, held: dict[str, int]) -> str:
         operands = _text([node.args, node.kwargs, notes], places)
         rows.append(f"{node.op} {_target(node, module, held)} {operands}")
     return "\n".join(rows)
+
+
+def _is_constant(value: Any) -> bool:
+    return isinstance(value, FakeTensor) and value.constant is not None
 
 
 def _target(node: fx.Node, module: fx.GraphModule, held: dict[str, int]) -> str:
@@ -132,9 +150,10 @@ def _function(function: Any) -> str:
     if name := _numpy_function(function):
         return f"numpy {name}"
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        if str(function).partition(".")[0] in _OP_NAMESPACES:
-            return str(function)
-    elif isinstance(function, torch._ops.HigherOrderOperator):
+        return str(function)
+    if _is_wrapper_class(function):
+        return _name(function)
+    if isinstance(function, torch._ops.HigherOrderOperator):
         if function.name() in _TRACED_THROUGH:
             return function.name()
     elif isinstance(function, types.BuiltinFunctionType):
@@ -150,6 +169,19 @@ def _function(function: Any) -> str:
     elif function in (torch.Size, torch.autograd.function.FunctionCtx):
         return function.__name__
     raise Uncacheable(f"the code of {function} may change")
+
+
+def _is_wrapper_class(value: Any) -> bool:
+    return isinstance(value, type) and is_traceable_wrapper_subclass_type(value)
+
+
+def _name(value: Any) -> str:
+    return f"{value.__module__}.{value.__qualname__}"
+
+
+def _by_name(value: Any) -> Any:
+    """The code behind the name is among the surroundings."""
+    return ["code", _name(value)] if is_code(value) else value
 
 
 def _numpy_function(function: Any) -> str | None:
@@ -177,6 +209,8 @@ def _text(value: Any, places: dict[fx.Node, int]) -> str:
         return repr(value)
     if isinstance(value, _SYMBOLIC):
         return f"<{value.node.expr}>"
+    if (mesh := mesh_of(value)) is not None:
+        return f"mesh {_text(mesh_facts(mesh), places)}"
     if isinstance(value, slice):
         items: Any = (value.start, value.stop, value.step)
     elif isinstance(value, dict):
@@ -189,11 +223,20 @@ def _text(value: Any, places: dict[fx.Node, int]) -> str:
 
 
 def _input(value: Any, storages: dict[int, int]) -> str:
+    """Dynamo has traced what a `__torch_function__` does, so such a subclass counts as plain."""
     if not isinstance(value, torch.Tensor):
         return _text(value, {})
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter, FakeTensor)
-    if not is_plain or value.layout != torch.strided or value.is_nested or value.is_quantized:
-        raise Uncacheable("an input is not a plain tensor")
+    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+        raise Uncacheable("an input is a sparse, nested or quantised tensor")
+    contents: Any
+    if is_traceable_wrapper_subclass(value):
+        inner, context = flattened(value)
+        described = {name: _input(each, storages) for name, each in inner.items()}
+        contents = (_name(type(value)), described, tree_map(_by_name, context))
+    elif type(value) is FakeTensor or not torch._C._dispatch_keys(value).has(_PYTHON_KEY):
+        contents = None
+    else:
+        raise Uncacheable(f"tracing cannot look into a {type(value).__name__}")
     facts = [
         (value.dtype, value.device, value.shape, value.stride(), value.storage_offset()),
         (value.requires_grad, value.is_leaf, value.is_inference(), value._is_view()),
@@ -201,5 +244,6 @@ def _input(value: Any, storages: dict[int, int]) -> str:
         isinstance(value, torch.nn.Parameter),
         getattr(value, "grad_dtype", None) if value.is_leaf else None,
         storages.setdefault(storage_address(value), len(storages)),
+        contents,
     ]
     return _text(facts, {})

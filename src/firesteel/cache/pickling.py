@@ -3,7 +3,7 @@
 import io
 import operator
 import pickle
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from firesteel.cache.graph_key import Line
+from firesteel.cache.subclasses import keeps_its_hash, mesh_facts, mesh_of, reduced
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.ir.origin import Origin
 
@@ -20,24 +21,39 @@ _TIED_TO_A_TRACE = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, tor
 _DANGLING = ("_unsafe_view_ViewMeta", "resize__ViewMeta")
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: Any, meshes: Sequence[Any] = ()) -> bytes:
+    """A device mesh belongs to its process, so it is stored as its place among `meshes`."""
     file = io.BytesIO()
     try:
         with _disable_current_modes():
-            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+            _Pickler(file, meshes).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise Uncacheable(f"the compiled graph cannot be pickled: {error}") from error
     return file.getvalue()
 
 
-def loads(data: bytes, moved: Mapping[Line, Line]) -> Any:
+def loads(data: bytes, moved: Mapping[Line, Line], meshes: Sequence[Any] = ()) -> Any:
     """`moved` says where the user's lines are now."""
     with _disable_current_modes():
-        return _Unpickler(data, moved).load()
+        return _Unpickler(data, moved, meshes).load()
+
+
+class _Mesh(int):
+    """Stands in a pickle for the mesh at this place."""
 
 
 class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, meshes: Sequence[Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._meshes = [mesh_facts(mesh) for mesh in meshes]
+
     def reducer_override(self, value: Any) -> Any:
+        if (mesh := mesh_of(value)) is not None:
+            if mesh_facts(mesh) not in self._meshes:
+                raise Uncacheable("the compiled graph holds a mesh that no input has")
+            return _Mesh, (self._meshes.index(mesh_facts(mesh)),)
+        if keeps_its_hash(value):
+            return reduced(value)
         if isinstance(value, Origin):
             return Origin, (value.node, value.op, value.file, value.line)
         if isinstance(value, _TIED_TO_A_TRACE) or type(value).__name__ in _DANGLING:
@@ -52,12 +68,14 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, moved: Mapping[Line, Line]) -> None:
+    def __init__(self, data: bytes, moved: Mapping[Line, Line], meshes: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(data))
-        self._moved = moved
+        self._moved, self._meshes = moved, meshes
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
+        if found is _Mesh:
+            return self._meshes.__getitem__
         return self._origin if found is Origin else found
 
     def _origin(self, *fields: Any) -> Origin:

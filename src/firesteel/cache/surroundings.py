@@ -3,12 +3,16 @@
 import sys
 from dataclasses import dataclass
 from importlib import import_module
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.fx.experimental._config as shape_config
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from firesteel.cache.custom_ops import find_op
+from firesteel.cache.deep_fingerprints import DeepFingerprint
 from firesteel.cache.store import make_key, source_digest
 from firesteel.cache.traced_code import traced_code
 from firesteel.cache.uncacheable import Uncacheable
@@ -28,12 +32,17 @@ class Reach:
     names: frozenset[str] = frozenset()  # of the functions and methods that the graph calls
     packages: frozenset[str] = frozenset()  # that its Python functions are from
     calls_numpy: bool = False
+    ops: frozenset[str] = frozenset()  # the custom ones, as in `mylib::scale`
+    classes: tuple[Any, ...] = ()  # tensor subclasses, and the classes and functions that they hold
 
 
 def surroundings(reach: Reach, settings: Settings) -> str:
     """A digest of the code that tracing would run now, and of the state in which it would."""
+    extensions = DeepFingerprint([[find_op(name) for name in sorted(reach.ops)], reach.classes])
     return make_key(
-        code=traced_code(reach.names, reach.calls_numpy),
+        code=traced_code(reach.names | extensions.names, reach.calls_numpy),
+        extensions=extensions.text,
+        groups=_process_groups() if reach.ops or reach.classes else None,
         packages={name: str(import_module(name).__version__) for name in reach.packages},
         options=(settings.mode, settings.cuda_arch),
         source=_OUR_SOURCE,
@@ -44,6 +53,17 @@ def surroundings(reach: Reach, settings: Settings) -> str:
         backends=_backend_settings(),
         compiler=_compiler_settings(),
     )
+
+
+def _process_groups() -> object:
+    """A traced collective has its group's name, and may have this process's place in the group."""
+    if not dist.is_available() or not dist.is_initialized():
+        return None
+    groups = dist.distributed_c10d._world.pg_names.items()
+    members = {
+        name: (dist.get_backend(each), dist.get_process_group_ranks(each)) for each, name in groups
+    }
+    return dist.get_rank(), members
 
 
 def _modes() -> object:

@@ -42,7 +42,7 @@ _TRACING = (
     *("torch._functorch", "torch._subclasses", "torch._ops", "torch.fx.experimental.proxy_tensor"),
     *("torch._numpy", "einops"),
 )
-_KNOWN = frozenset([*_PUBLIC, *_DECOMPOSING, "torch._ops"])
+KNOWN = frozenset([*_PUBLIC, *_DECOMPOSING, "torch._ops"])
 _META = torch._C.DispatchKey.Meta
 # What the tracer and einops call.
 _IMPLICIT = (
@@ -91,7 +91,7 @@ class _Code:
     done: set[str] = field(default_factory=set)
 
     def add(self, name: str, value: Any) -> None:
-        self.take(name, Fingerprint(value, _KNOWN))
+        self.take(name, Fingerprint(value, KNOWN))
 
     def take(self, name: str, fingerprint: Fingerprint) -> None:
         self.rows.append(f"{name} {fingerprint.text}")
@@ -145,14 +145,14 @@ def _patches_in(snapshot: _Snapshot) -> list[tuple[str, Any]]:
         (f"{owner}.{name}", value)
         for owner, table in snapshot.tables
         for name, value in list(table.items())
-        # A graph with a custom op is not cached, so what is registered for one does not count.
+        # What is registered for a custom op counts with that op.
         if is_foreign(value) and getattr(name, "namespace", "aten") in ("aten", "prims")
     ]
 
 
 def _if_stock(value: Any) -> Fingerprint | None:
     try:
-        fingerprint = Fingerprint(value, _KNOWN)
+        fingerprint = Fingerprint(value, KNOWN)
     except Uncacheable:
         return None
     return None if fingerprint.has_foreign_code else fingerprint
