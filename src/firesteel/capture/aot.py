@@ -17,6 +17,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from firesteel.capture.blocks.autograd import UnusedResult, trace_blocks, write_blocks_in_place
+from firesteel.capture.blocks.calls import inline_blocks
 from firesteel.capture.decompositions import decompositions
 from firesteel.capture.determinism import fill_empty_tensors
 from firesteel.capture.in_place import write_in_place
@@ -40,25 +42,45 @@ def compile_with_autograd(
         compile_flat = partial(compile_with_autograd, compile_aten=compile_aten)
         return flatten_graph_inputs(module, example_inputs, compile_flat)
 
+    # The build workers get ready meanwhile.
+    for kind in TARGETS.keys() & {tensor.device.type for tensor in tensors_in(example_inputs)}:
+        warm_up(TARGETS[kind].builder)
+    counters["aot_autograd"]["total"] += 1
+    trace_blocks(module, _aten_graphs)
+    try:
+        return _trace(module, example_inputs, compile_aten)
+    except UnusedResult:
+        inline_blocks(module)
+        return _trace(module, example_inputs, compile_aten)
+
+
+def _aten_graphs(module: GraphModule) -> tuple[dict[str, GraphModule], Any]:
+    """The ATen graphs by role, and what AOTAutograd has found out about the inputs and results."""
+    graphs: dict[str, GraphModule] = {}
+    context = TracingContext(fake_mode_of(module))
+    with tracing(context), configured({"functorch.force_non_lazy_backward_lowering": True}):
+        examples = [example_of(node) for node in placeholders_of(module.graph)]
+        compile_with_autograd(module, examples, lambda graph, role: graphs.setdefault(role, graph))
+    return graphs, context.fw_metadata
+
+
+def _trace(module: GraphModule, inputs: Sequence[Any], compile_aten: CompileAten) -> GraphFunction:
     def compiler(role: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, _inputs: Sequence[Any]) -> Run:
             if role == "forward" and (context := TracingContext.try_get()):
                 _keep_views_on_their_base(context.fw_metadata)
+            write_blocks_in_place(graph)
             write_in_place(graph)
             fill_empty_tensors(graph)
             return boxed(compile_aten(graph, role), role)
 
         return disable(compile_graph) if role == "backward" else compile_graph
 
-    # The build workers get ready meanwhile.
-    for kind in TARGETS.keys() & {tensor.device.type for tensor in tensors_in(example_inputs)}:
-        warm_up(TARGETS[kind].builder)
-    counters["aot_autograd"]["total"] += 1
     with applied(Scope.OWN_AUTOGRAD), eager_gradients():
         # Dynamo's usual wrapper around this call would import most of Inductor first.
         return aot_module_simplified(
             module,
-            example_inputs,
+            inputs,
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),
             inference_compiler=compiler("inference"),
@@ -96,16 +118,8 @@ def boxed(run: Run, role: str) -> Run:
 
 def trace_again(module: GraphModule) -> dict[str, GraphModule]:
     """The ATen graphs by role. Long after Dynamo has finished, the graph's fakes are enough."""
-    graphs: dict[str, GraphModule] = {}
-    examples = [example_of(node) for node in placeholders_of(module.graph)]
-    with (
-        torch._dynamo.convert_frame.compile_lock,
-        _disable_current_modes(),
-        tracing(TracingContext(fake_mode_of(module))),
-        configured({"functorch.force_non_lazy_backward_lowering": True}),
-    ):
-        compile_with_autograd(module, examples, lambda graph, role: graphs.setdefault(role, graph))
-    return graphs
+    with torch._dynamo.convert_frame.compile_lock, _disable_current_modes():
+        return _aten_graphs(module)[0]
 
 
 def fake_mode_of(module: GraphModule) -> Any:

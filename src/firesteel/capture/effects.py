@@ -8,7 +8,14 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from firesteel.capture.nodes import calls_of, example_of, op_name, placeholders_of
+from firesteel.capture.nodes import (
+    body_of,
+    call_block,
+    calls_of,
+    example_of,
+    op_name,
+    placeholders_of,
+)
 from firesteel.capture.tensors import storage_of, tensors_in
 from firesteel.compat.patching import Original
 from firesteel.lowering.graph import Effects
@@ -91,6 +98,8 @@ def is_only_a_statistic(node: Node) -> bool:
 def written_by(node: Node) -> list[Any]:
     """Writes that need not count as one in a tensor's version."""
     arguments: list[Any] = []
+    if node.target is call_block:
+        arguments = [node.args[1 + position] for position in body_of(node).meta["written"]]
     if op_name(node) in _RUNNING_STATISTICS and _updates_statistics(node):
         arguments = [source for source in node.all_input_nodes[1:] if not _is_trained(source)]
     for schema in _schemas(node.target):

@@ -2,13 +2,14 @@
 
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.utils._pytree import tree_leaves
 
 from firesteel.ir.origin import Origin
@@ -48,6 +49,30 @@ def is_unpacking(node: Node) -> bool:
     """Whether the node only takes one result out of an op's several."""
     source = node.args[0] if node.target is operator.getitem else None
     return isinstance(source, Node) and isinstance(example_of(source), tuple | list)
+
+
+def call_block(body: GraphModule, *inputs: Any) -> Any:
+    """The op that stands for one call of a repeated block. See `capture/blocks/`."""
+    if not torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL):
+        return body.forward(*inputs)
+    traced = body.meta.get("traced")  # AOTAutograd is at work.
+    return (traced and traced.call(inputs)) or Interpreter(body).run(*inputs)
+
+
+def block_calls(module: GraphModule) -> list[Node]:
+    return module.graph.find_nodes(op="call_function", target=call_block)
+
+
+def body_of(call: Node) -> GraphModule:
+    return operator.attrgetter(call.args[0].target)(call.graph.owning_module)  # type: ignore[union-attr]
+
+
+def bodies_in(module: GraphModule) -> dict[GraphModule, list[Node]]:
+    """The body of each repeated block, with its calls."""
+    bodies = defaultdict(list)
+    for call in block_calls(module):
+        bodies[body_of(call)].append(call)
+    return bodies
 
 
 def op_name(node: Node) -> str:

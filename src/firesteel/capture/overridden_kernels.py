@@ -12,6 +12,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule
 
 from firesteel.capture.decompositions import decompositions
+from firesteel.capture.nodes import bodies_in
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _IMPLICIT = "CompositeImplicitAutograd"
@@ -59,7 +60,8 @@ def overridden_keys(name: str) -> list[str]:
 
 
 def aten_ops(modules: Iterable[GraphModule]) -> set[str]:
-    targets = {node.target for module in modules for node in module.graph.nodes}
+    graphs = (part.graph for module in modules for part in (module, *bodies_in(module)))
+    targets = {node.target for graph in graphs for node in graph.nodes}
     ops = (target for target in targets if isinstance(target, OpOverload))
     return {op.name() for op in ops if op.namespace == "aten"}
 

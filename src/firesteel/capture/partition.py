@@ -11,7 +11,8 @@ from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
-from firesteel.capture.nodes import example_of, is_unpacking, placeholders_of
+from firesteel.capture.blocks.autograd import save_for_blocks
+from firesteel.capture.nodes import block_calls, example_of, is_unpacking, placeholders_of
 from firesteel.capture.reader import has_effects
 from firesteel.capture.tensors import MemoryOrder, storage_of
 from firesteel.compat.patching import Original
@@ -28,6 +29,8 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
     for node in _readers_of(_overwritten_inputs(joint.graph)):
         if _storage(node) is not None:  # By the time of backward, the input holds its new value.
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+    for node in (result for call in block_calls(joint) for result in call.users):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE  # A block has made its own choice.
     for node in joint.graph.nodes:
         # The min-cut believes that a loss needs its log-probabilities in memory, and saves them.
         traced_from = str(node.meta.get("original_aten"))  # not always the very same object
@@ -35,6 +38,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     _separate_gradients(backward)
+    save_for_blocks(forward, backward)
     return forward, backward
 
 

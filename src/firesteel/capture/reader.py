@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import fx
 
 from firesteel.capture.barriers import is_barrier
 from firesteel.capture.effects import effects_of
-from firesteel.capture.nodes import origin_of
+from firesteel.capture.nodes import body_of, call_block, origin_of
 from firesteel.capture.sizes import Definition, Size, SizeReader, solve
 from firesteel.compat.private import schema_of, storage_address
 from firesteel.ir.dtypes import DType
@@ -45,6 +46,7 @@ class _Reader:
         self.viewed: dict[fx.Node, Sequence[Size]] = {}  # for a view, the sizes of its first base
         self.undefined: list[Definition] = []  # those that wait for a symbol
         self.formulas_seen = 0
+        self.bodies: dict[fx.GraphModule, Graph] = {}
 
     def read(self, role: str) -> Graph:
         placeholders = self.module.graph.find_nodes(op="placeholder")
@@ -57,9 +59,17 @@ class _Reader:
         for placeholder, node in zip(placeholders, inputs, strict=True):
             self._note_integer(placeholder, node)
         self._define_formulas()
+        return self._read_from(inputs, role)
+
+    def _read_from(self, inputs: tuple[Node, ...], role: str) -> Graph:
         for node in self.module.graph.nodes:
             if node.op == "get_attr":
-                self._constant(node)
+                if not any(
+                    user.target is call_block and user.args[0] is node for user in node.users
+                ):
+                    self._constant(node)
+            elif node.target is call_block:
+                self._call_block(node)
             elif node.op in ("call_function", "call_method"):
                 self._call(node)
             elif node.op == "call_module":
@@ -68,7 +78,10 @@ class _Reader:
         kinds = [type(kind).__name__ for kind in results.meta.get("desc", ())]
         saved = frozenset(i for i, kind in enumerate(kinds) if kind == "SavedForBackwardsAOTOutput")
         # The backward graph takes its sizes from the integers that are saved.
-        ends = [self._translate(end, i in saved) for i, end in enumerate(results.args[0])]
+        ends = [
+            self._translate(end, i in saved or role == "block")
+            for i, end in enumerate(results.args[0])
+        ]
         self._define_formulas()
         output = Node("output", None, args=tuple(ends)).link()
         effects = effects_of(self.module)
@@ -116,6 +129,21 @@ class _Reader:
         self.from_data.update(bound)
         node.sets_symbols = bool(bound)
         self._define_formulas()
+
+    def _call_block(self, source: fx.Node) -> None:
+        body = body_of(source)
+        if body not in self.bodies:
+            self.bodies[body] = body.meta.get("plain") or _BodyReader(body, self).read("block")
+            if not self.symbols:  # Then it can serve other graphs too, such as DDP's buckets.
+                body.meta["plain"] = self.bodies[body]
+        given = (
+            each for each in source.args[1:] if not isinstance(_value(each), torch.SymInt | int)
+        )
+        arguments = self._translate(tuple(given), is_size=False)
+        node = Node(source.name, self._meta(source.meta["val"]), self.bodies[body], arguments)
+        self._define_formulas()
+        self.values[source] = node
+        self.nodes.append(node.link())
 
     def _follow_base(self, views: Any, base: Node) -> None:
         """A graph pass may have given a view another base than the one that it was traced with."""
@@ -206,6 +234,33 @@ class _Reader:
     def _define(self, name: str, function: Arithmetic, args: tuple[Node, ...]) -> None:
         self.symbols[name] = Node(name, None, function, args).link()
         self.nodes.append(self.symbols[name])
+
+
+class _BodyReader(_Reader):
+    """A repeated block takes no sizes: the graph around it defines every symbol."""
+
+    def __init__(self, module: fx.GraphModule, outer: _Reader) -> None:
+        super().__init__(module)
+        self.sizes, self.symbols = outer.sizes, outer.symbols
+
+    def read(self, role: str) -> Graph:
+        inputs = []
+        for placeholder in self.module.graph.find_nodes(op="placeholder"):
+            if isinstance(size := _value(placeholder), torch.SymInt | int):
+                self.values[placeholder] = self.sizes.size(size)
+            else:
+                inputs.append(self._input(placeholder))
+        graph = self._read_from(tuple(inputs), role)
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        written = (inputs.index(self.values[placeholders[n]]) for n in graph.effects.written)
+        return replace(graph, effects=replace(graph.effects, written=tuple(written)))
+
+    def _define_formulas(self) -> None:
+        pass
+
+
+def _value(argument: Any) -> Any:
+    return argument.meta.get("val") if isinstance(argument, fx.Node) else argument
 
 
 def _number_in(value: Any) -> Iterator[Located]:

@@ -17,6 +17,8 @@ class Scope(Enum):
     BREAKS = auto()  # the same, for breaks that are worth the whole frame under `fullgraph`
     OPTIONAL_BREAKS = auto()  # the same, unless `fullgraph` forbids a break
     OBSERVING = auto()  # the first attempt at a frame
+    BLOCKS = auto()  # the same, for our own compiler
+    RECORDING = auto()  # while Dynamo traces the first call of a repeated block
     STATIC_RETRY = auto()
     BREAKING_RETRY = auto()
     AUTOGRAD = auto()  # while a graph is traced for any backend that we contain
@@ -50,6 +52,7 @@ class Patch(NamedTuple):
 _CONVERTER = "torch._dynamo.convert_frame:"
 _TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
 _VARIABLES = "torch._dynamo.variables:"
+_BUILDER = "torch._dynamo.variables.builder:VariableBuilder"
 _FUNCTIONS = "torch._dynamo.variables.functions:"
 _CREATE_PROXY = "torch._dynamo.output_graph:OutputGraph.create_proxy(self, *args, **kwargs)"
 _EFFECTS = "torch._dynamo.side_effects:SideEffects"
@@ -114,7 +117,7 @@ PATCHES = (
           "Two needless guards for every module cost a large model milliseconds at each call.",
           since=(2, 11)),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:keep_maxlen",
-          "torch._dynamo.variables.builder:VariableBuilder._wrap(self, value)",
+          f"{_BUILDER}._wrap(self, value)",
           "A deque from outside grows beyond its maxlen.", until=(2, 15)),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:respell_format",
           f"{_VARIABLES}BuiltinVariable.call_function{_CALL}",
@@ -275,6 +278,37 @@ PATCHES = (
     Patch(Scope.OBSERVING, "capture.observer:Observer.exceeds_limit",
           f"{_CONVERTER}exceeds_recompile_limit(cache_size, compile_id)",
           "Recompiles and their limit go only to a log, and the report lists them."),
+    Patch(Scope.BLOCKS, "capture.blocks.reuse:Reuse.call_module",
+          f"{_VARIABLES}UnspecializedNNModuleVariable.call_function{_CALL}",
+          "Each of a model's equal blocks is traced anew."),
+    Patch(Scope.BLOCKS, "capture.blocks.reuse:Reuse.call_method",
+          f"{_VARIABLES}UserMethodVariable.call_function{_CALL}",
+          "The same, where forward is called by name."),
+    Patch(Scope.BLOCKS, "capture.blocks.reuse:Reuse.call_checkpoint",
+          "torch._dynamo.variables.higher_order_ops:"
+          f"CheckpointHigherOrderVariable._call_function{_CALL}",
+          "The same, where each is checkpointed."),
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.step",
+          f"{_TRANSLATOR}.step(self)",
+          "No guard says which lists a block looks into, or that a number is only an index."),
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.has_pending",
+          f"{_EFFECTS}.has_pending_mutation_of_attr(self, item, name, ...)",
+          "No guard says that the trace has left an attribute as it was."),
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.load_attr",
+          f"{_EFFECTS}.load_attr(self, item, name, ...)",
+          "No guard says what a block reads of the attributes that the trace has set."),
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.store_attr",
+          _STORE_ATTR,
+          "What a block writes to its cache must be written again for each instance."),
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.mutation",
+          f"{_EFFECTS}.mutation(self, var)",
+          "A block that changes an outside container cannot stand for another."),
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.wrap",
+          f"{_BUILDER}._wrap(self, value)",
+          "A layer's number is guarded, although it may only choose the layer's part of a cache."),
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.wrap_symfloat",
+          f"{_BUILDER}.wrap_symfloat(self, value)",
+          "Under dynamic=True each layer's eps is an input, so no two layers are alike."),
     Patch(Scope.AUTOGRAD, "capture.aot:keep_gradient_dense",
           f"{_AOT}.schemas:MemoryFormatMeta.from_tensor(t[, force_use_memory_format])",
           "A gradient is copied to its result's strides, which loses elements where those overlap.",

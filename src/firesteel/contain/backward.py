@@ -18,7 +18,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd.graph import get_gradient_edge, increment_version
 
 from firesteel.capture.effects import is_only_a_statistic
-from firesteel.capture.nodes import example_of, placeholders_of, results_of
+from firesteel.capture.nodes import call_block, example_of, placeholders_of, results_of
 from firesteel.capture.tensors import is_plain, tensors_in
 from firesteel.contain.errors import OUT_OF_MEMORY
 from firesteel.contain.faults import Captured
@@ -203,7 +203,8 @@ class EagerBackward:
         """The autograd nodes and the inputs behind some results, read off Dynamo's fakes."""
         graph = self._graph.module.graph
         examples = [example_of(node) for node in placeholders_of(graph)]
-        if any(node.op == "get_attr" for node in graph.nodes):
+        held = graph.find_nodes(op="get_attr")
+        if any(user.target is not call_block for node in held for user in node.users):
             return {graph}, set(self._sources.values())  # A subgraph's fakes may hide a link.
         inputs = {_edge(examples[index]): index for index in self._sources.values()}
         results = [example_of(node) for node in results_of(graph)]

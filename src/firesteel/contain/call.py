@@ -110,7 +110,7 @@ class GuardedCall:
     def _can_go_back(self, error: Exception, snapshot: Snapshot | None) -> bool:
         if must_pass(error, self._reporter) or isinstance(error, OUT_OF_MEMORY):
             return False
-        if self._reporter.backend == "firesteel" and self.graph.effects.has_custom_ops:
+        if self._reporter.is_own and self.graph.effects.has_custom_ops:
             return False  # Our own faults were mended below, so the error is that of the user's op.
         return self._repeatable and (snapshot is not None or not self._written)
 

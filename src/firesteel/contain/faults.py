@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 
 from firesteel.capture.eager import function_of
 from firesteel.capture.effects import effects_of
+from firesteel.capture.modes import Modes
 from firesteel.capture.nodes import GraphFunction
-from firesteel.contain.snapshot import Modes
 from firesteel.diagnose.catalogue import cause_of
 from firesteel.ir.origin import CompilerError, Origin
 from firesteel.reporting.journal import Journal
@@ -60,6 +60,10 @@ class Reporter:
     journal: Journal = field(repr=False)
     keep: Callable[["Reporter", Fault], bool]  # saves it for `firesteel minify`, if it can
     captured: Captured | None = field(default=None, repr=False)  # the source of an ATen graph
+
+    @property
+    def is_own(self) -> bool:
+        return self.backend == "firesteel"
 
     def report(self, fault: Fault) -> None:
         """Warn of the fault and record it, once. In strict mode, raise it."""

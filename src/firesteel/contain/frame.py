@@ -1,7 +1,7 @@
 """Recovery from a fault in Dynamo: the frame is tried again in plainer ways.
 
-First with static sizes, then with a graph break at the failing call, then without our patches.
-Failing that it runs as Python, while the functions that it calls are still compiled.
+First with each block traced anew, then with static sizes, then with a graph break at the failing
+call, then without our patches. Failing that it runs as Python, and what it calls is compiled.
 """
 
 import inspect
@@ -21,6 +21,7 @@ from torch._dynamo.convert_frame import ConvertFrameAssert, compile_lock
 from torch._dynamo.decorators import _nonrecursive_disable_wrapper_code
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
+from firesteel.capture.blocks.reuse import Reuse
 from firesteel.capture.nodes import op_name, users_line
 from firesteel.capture.observer import Observer, quietly
 from firesteel.capture.speedups import collecting_rarely
@@ -81,7 +82,7 @@ class FrameHook:
             return convert
 
         def convert_contained(frame: Any, cache_entry: Any, state: Any) -> ConvertFrameReturn:
-            note_compile(sys._getframe(1), is_own=reporter.backend == "firesteel")
+            note_compile(sys._getframe(1), reporter.is_own)
             # Dynamo looks for this among its callers, where it would now find us.
             if sys._getframe(1).f_code is _nonrecursive_disable_wrapper_code:
                 return ConvertFrameReturn(apply_to_code=False)
@@ -140,7 +141,7 @@ class FrameRecovery:
         if self.history.is_given_up:
             return self._as_python()
         journal = self.reporter.journal
-        observer = Observer(journal, self.code)
+        observer, reuse = Observer(journal, self.code), Reuse(journal)
         with (
             passing_signals(),
             compile_lock,
@@ -151,13 +152,16 @@ class FrameRecovery:
             patching.applied(Scope.BREAKS, journal),
             nullcontext() if self.fullgraph else patching.applied(Scope.OPTIONAL_BREAKS, journal),
         ):
-            with patching.applied(Scope.OBSERVING, observer):
+            blocks = (
+                patching.applied(Scope.BLOCKS, reuse) if self.reporter.is_own else nullcontext()
+            )
+            with patching.applied(Scope.OBSERVING, observer), blocks:
                 try:
                     result, failure = self.attempt(), None
                 except Exception as error:
                     failure = error
             if failure is not None:
-                return self._recover(failure, observer)
+                return self._recover(failure, observer, reuse.has_recorded)
         return result if observer.limit is None else self._at_limit(result, observer)
 
     def _at_limit(self, result: ConvertFrameReturn, observer: Observer) -> ConvertFrameReturn:
@@ -170,7 +174,9 @@ class FrameRecovery:
         self.reporter.report(Fault("recompiling", error, [origin], outcome))
         return result
 
-    def _recover(self, error: Exception, observer: Observer) -> ConvertFrameReturn:
+    def _recover(
+        self, error: Exception, observer: Observer, has_blocks: bool
+    ) -> ConvertFrameReturn:
         call, cause = observer.failed_call, observer.op_error or error
         origin = _origin_of(error, self.code, op_name(call[0]) if call else "Python code")
         if (call and eager_fails_too(*call)) or _is_a_raise_statement(error):
@@ -186,12 +192,14 @@ class FrameRecovery:
         self._let_through(error)
         if self.reporter.settings.strict:
             self.reporter.report(Fault("capture", cause, [origin], ""))
-        result, outcome = self._descend()
+        result, outcome = self._descend(has_blocks)
         self.reporter.report(Fault("capture", cause, [origin], outcome))
         return result
 
-    def _descend(self) -> tuple[ConvertFrameReturn, str]:
+    def _descend(self, has_blocks: bool) -> tuple[ConvertFrameReturn, str]:
         name = self.code.co_name
+        if has_blocks and (result := self._retry(nullcontext())):
+            return result, f"{name} is now compiled with each of its blocks traced anew."
         if self.history.static_retries < _MOST_STATIC_RETRIES:
             if result := self._retry(patching.applied(Scope.STATIC_RETRY)):
                 self.history.static_retries += 1

@@ -11,8 +11,10 @@ import torch
 from torch._dynamo.exc import exceptions_allowed_to_be_fallback
 from torch.fx import GraphModule, Interpreter, Node
 
+from firesteel.capture.blocks.body import outline_first_calls
+from firesteel.capture.blocks.calls import inline_blocks
 from firesteel.capture.eager import function_of
-from firesteel.capture.nodes import GraphFunction, op_name, origin_of, whole_graph
+from firesteel.capture.nodes import GraphFunction, bodies_in, op_name, origin_of, whole_graph
 from firesteel.contain.call import GuardedCall
 from firesteel.contain.errors import must_pass
 from firesteel.contain.faults import COMPILED_ANEW, Captured, Fault, Reporter, error_text
@@ -22,6 +24,7 @@ from firesteel.contain.snapshot import copies_of, like_in_autograd, without_trac
 from firesteel.contain.splitter import CompileGraph, Piece, Splitter, has_work
 from firesteel.contain.verify import Verifier, WrongResult, coarsest_epsilon
 from firesteel.reporting.records import GraphBreak
+from firesteel.semantics.blocks import settle_blocks
 from firesteel.semantics.graph_rewrites import keep_eager_strides, repeat_views_last
 from firesteel.semantics.held_tensors import guard_held_tensors
 from firesteel.semantics.masks import drop_idle_masks
@@ -61,8 +64,11 @@ class GraphRecovery:
         if torch._C._are_functorch_transforms_active():
             EagerRule.FUNCTORCH.fire(journal, *whole_graph(module))
             return function_of(module)
-        keep_eager_strides(module)
+        outline_first_calls(module)
+        for part in (module, *bodies_in(module)):
+            keep_eager_strides(part)
         drop_idle_masks(module)
+        settle_blocks(module, inputs, journal)
         splitter = Splitter(module)
         positions = {node: position for position, node in enumerate(splitter.ops)}
         eager, cuts = set[int](), set[int]()
@@ -90,6 +96,7 @@ class GraphRecovery:
                 raise
             graph.modes.restore()
             fault = Fault(self.stage, error, (), "", module, inputs)
+            inline_blocks(module)  # A fault costs an op, and not its whole block.
             return self._split(Splitter(module), fault, lambda piece, run: None, None)
         mend = partial(self._mend, module, compiled.evict)
         return GuardedCall(graph, compiled.run, self.reporter, mend).run
@@ -98,6 +105,7 @@ class GraphRecovery:
         self, module: GraphModule, evict: Callable[[], None], error: Exception, inputs: Any
     ) -> GraphFunction | None:
         """Replace a compiled graph that failed on real inputs. None means that eager fails too."""
+        inline_blocks(module)
         recorder = Interpreter(module, garbage_collect_values=False)
         try:
             with without_trace(inputs):

@@ -1,6 +1,7 @@
 """Recovery from a fault in our own stages: the op to blame becomes a call to ATen."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from contextlib import suppress
 from enum import Enum, auto
@@ -12,10 +13,12 @@ from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from firesteel.cache.store import Cache
+from firesteel.capture.blocks.calls import inline_blocks, within_block
 from firesteel.capture.eager import function_of
 from firesteel.capture.effects import effects_of
 from firesteel.capture.nodes import (
     GraphFunction,
+    bodies_in,
     example_of,
     is_unpacking,
     op_name,
@@ -78,6 +81,8 @@ class GuardedArtifact:
     ) -> None:
         self._role, self._provenance, self._reporter = role, provenance, reporter
         self.saved_layouts: SavedLayouts = {}
+        if not cached:
+            self._open_blocks()
         self._excluded = set() if cached else overridden_nodes(self._module)
         self._blamed: list[tuple[Origin, ...]] = []
         self._state = State.FIRST_CALL
@@ -179,10 +184,19 @@ class GuardedArtifact:
         """Attention kernels leave parts of what they save for backward uninitialised."""
         return [
             index
-            for index, node in enumerate(results_of(self._module.graph))
+            for index, node in enumerate(map(within_block, results_of(self._module.graph)))
             if isinstance(node, Node) and is_unpacking(node) and node.args[1] != 0
             if "attention" in op_name(node.all_input_nodes[0])
         ]
+
+    def _open_blocks(self) -> None:
+        """Put its ops in the place of each block that cannot be scheduled by itself."""
+        is_tuned = self._reporter.settings.mode.startswith("max-autotune")
+        for body, calls in bodies_in(self._module).items():
+            # The layout that suits a convolution spreads through the whole graph.
+            has_convolution = any("convolution" in op_name(node) for node in ops_of(body.graph))
+            if is_tuned or has_convolution or overridden_nodes(body):
+                inline_blocks(self._module, calls)
 
     def _start(self, cached: Artifact | None = None) -> None:
         """Load an artifact without the ops that have been blamed, or else leave all to ATen."""
@@ -227,7 +241,8 @@ class GuardedArtifact:
     def _blame(self, stage: str, error: Exception, test: Test, inputs: Sequence[Any]) -> None:
         """Exclude more ops, or else give up on the graph. Either way the next attempt differs."""
         self._provenance.evict()
-        named = error.origins if isinstance(error, CompilerError) else ()
+        inline_blocks(self._module)  # A fault costs an op, and not its whole block.
+        named = self._named_by(error) if isinstance(error, CompilerError) else ()
         origins = tuple(origin for origin in named if origin.node not in self._excluded)
         if len(origins) > _FEW_OPS and stage == "compiling":
             origins = self._narrow(origins, test)
@@ -250,6 +265,13 @@ class GuardedArtifact:
         stage = error.stage if isinstance(error, CompilerError) else stage
         inputs = inputs or [example_of(node) for node in placeholders_of(self._module.graph)]
         self._reporter.report(Fault(stage, error, origins, outcome, self._module, inputs))
+
+    def _named_by(self, error: CompilerError) -> list[Origin]:
+        """An op of a block stands for that op in each of the block's calls."""
+        copies = defaultdict(list)
+        for node in self._nodes:
+            copies[node.meta.get("in_block")].append(origin_of(node))
+        return [each for origin in error.origins for each in copies.get(origin.node, [origin])]
 
     def _search(self, test: Test) -> tuple[Origin, ...]:
         """The first op that cannot be compiled, or nothing if the fault lies in no op."""

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from firesteel.capture.aot import fake_mode_of
 from firesteel.capture.eager import function_of
+from firesteel.capture.modes import Modes
 from firesteel.capture.nodes import (
     GraphFunction,
     calls_of,
@@ -26,7 +27,6 @@ from firesteel.capture.nodes import (
     results_of,
 )
 from firesteel.contain.fitting import FittedPiece
-from firesteel.contain.snapshot import Modes
 
 CompileGraph = Callable[[GraphModule, Sequence[Any]], GraphFunction]
 

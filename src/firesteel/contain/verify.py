@@ -9,9 +9,10 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from firesteel.capture.modes import Modes
 from firesteel.capture.nodes import GraphFunction, example_of
 from firesteel.contain.rounding import disagreement
-from firesteel.contain.snapshot import Modes, copies_of, like_in_autograd, without_trace
+from firesteel.contain.snapshot import copies_of, like_in_autograd, without_trace
 
 Observation = dict[str, Any]  # by a name for people: "output 0", "the gradient of input 2"
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from firesteel.ir.blocks import Body
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index
 from firesteel.ir.origin import Origin
@@ -97,15 +98,18 @@ class Effects:
     has_custom_ops: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
+    """It can also be the function of a node, which is then a call of a repeated block."""
+
     inputs: tuple[Node, ...]
     constants: dict[Node, Any]
     nodes: tuple[Node, ...]
     output: Node  # its `args` are the results
     saved_outputs: frozenset[int] = frozenset()  # the results that only the backward graph reads
-    role: str = "inference"  # or "forward", or "backward"
+    role: str = "inference"  # or "forward", "backward" or "block"
     effects: Effects = Effects()
+    lowered: list[Body] = field(default_factory=list)  # as a block, once it has been
 
     @property
     def all_nodes(self) -> tuple[Node, ...]:

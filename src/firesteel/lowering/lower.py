@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from firesteel.ir.algebra import dense_strides
+from firesteel.ir.blocks import Body
 from firesteel.ir.device import Devices
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import CompilerError
@@ -14,6 +15,7 @@ from firesteel.ir.program import Program, map_leaves
 from firesteel.lowering import (
     activations,
     attention,
+    blocks,
     convolution,
     copies,
     dropout,
@@ -124,6 +126,10 @@ class _Lowering:
     def _lower(self, node: Node) -> Any:
         if node.function is library.PICK and isinstance(self.values[node.args[0]], tuple):
             return self.values[node.args[0]][node.args[1]]
+        if isinstance(graph := node.function, Graph):
+            if not graph.lowered:
+                graph.lowered.append(Body(lower(graph, self.devices)))
+            return blocks.call(self.builder, node, *graph.lowered, self._for_call(node.args))
         if is_view(node):
             base = self._value(node.args[0])
             if view := lower_view(node, base, base.buffer.storage in self.input_storages):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from firesteel.capture.blocks.calls import inline_blocks
 from firesteel.capture.nodes import example_of, placeholders_of
 from firesteel.contain.faults import Fault, Reporter
 from firesteel.contain.verify import WrongResult
@@ -30,6 +31,7 @@ def keep_failure(reporter: Reporter, fault: Fault) -> bool:
     arguments = () if settings.mode == "default" else (f"mode={settings.mode!r}",)
 
     def written(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Case, dict[str, torch.Tensor]]:
+        inline_blocks(graph)
         case, values = transcribe(graph, inputs, backend_named(reporter.backend))
         return replace(case, arguments=arguments, compare=is_wrong), values
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from firesteel.contain.snapshot import Modes
+from firesteel.capture.modes import Modes
 from firesteel.contain.verify import Verifier, WrongResult
 from firesteel.minify.case import Case, TensorSpec
 from firesteel.minify.saved import values_path

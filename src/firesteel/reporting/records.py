@@ -56,6 +56,20 @@ class Recompile(Event): ...
 
 
 @dataclass(frozen=True)
+class Reused:
+    """A block that was traced once for so many calls. The place is that of its `forward`."""
+
+    name: str
+    file: str | None
+    line: int | None
+    calls: int
+
+
+class Retraced(Event):
+    """A block that repeats, but for which no earlier trace could stand."""
+
+
+@dataclass(frozen=True)
 class EagerByDesign(Event):
     """A rule has left something to eager mode. That is no fault."""
 
@@ -71,7 +85,7 @@ class Time:
     seconds: float
 
 
-Record = GraphRecord | Fallback | Event | Time
+Record = GraphRecord | Fallback | Event | Reused | Time
 
 
 class Records:
@@ -84,6 +98,7 @@ class Records:
         self.graphs, self.fallbacks = by_kind[GraphRecord], by_kind[Fallback]
         self.graph_breaks, self.recompiles = by_kind[GraphBreak], by_kind[Recompile]
         self.eager_by_design = by_kind[EagerByDesign]
+        self.reused, self.retraced = by_kind[Reused], by_kind[Retraced]
         self.seconds: dict[str, float] = defaultdict(float)
         times = [(time.stage, time.seconds) for time in by_kind[Time]]
         for stage, spent in times + [item for g in self.graphs for item in g.seconds.items()]:

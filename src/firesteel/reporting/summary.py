@@ -34,6 +34,8 @@ class Report:
             "recompiles": [asdict(event) for event in records.recompiles],
             "fallbacks": [asdict(fallback) for fallback in records.fallbacks],
             "eager_by_design": [asdict(event) for event in records.eager_by_design],
+            "blocks_reused": [asdict(block) for block in records.reused],
+            "blocks_retraced": [asdict(event) for event in records.retraced],
             "seconds": dict(records.seconds),
         }
 
@@ -47,12 +49,16 @@ class Report:
         distinct = {kernel.ir for graph in records.graphs for kernel in graph.kernels}
         calls = [f"{count} {op}" for op, count in facts["library_calls"].items()]
         stages = [f"{stage} {spent:.1f}" for stage, spent in records.seconds.items()]
+        blocks = [f"{block.name} for {block.calls} calls" for block in records.reused]
+        retraced = records.retraced
         rows = [
             _row("graphs", facts["graphs"], [f"{n} {role}" for role, n in roles.items()]),
             _row("kernels", facts["kernels"], [f"{len(distinct)} distinct"]),
             _row("library calls", sum(facts["library_calls"].values()), calls),
             _row("cache hits", facts["cache_hits"]),
             _row("compile time", f"{sum(records.seconds.values()):.1f} s", stages),
+            *([_row("reused blocks", len(blocks), blocks)] if blocks else []),
+            *(_section("traced again", map(_describe_event, retraced)) if retraced else []),
             *_section("graph breaks", map(_describe_event, records.graph_breaks)),
             *_section("recompiles", map(_describe_event, records.recompiles)),
             *_section("left to eager", map(_describe_event, records.eager_by_design)),

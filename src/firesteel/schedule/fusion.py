@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from firesteel.ir.program import Call, Kernel, Program, Step, needs
@@ -36,9 +36,12 @@ class Group:
         return group
 
 
-def fuse(program: Program, refusals: list[str] | None = None) -> Program:
-    """Each pair that stays apart adds its reason to `refusals`."""
-    fuser = _Fuser({item.storage for item in program.inputs}, refusals)
+def fuse(
+    program: Program, refusals: list[str] | None = None, settled: Mapping[Step, object] = {}
+) -> Program:
+    """Each pair that stays apart adds its reason to `refusals`. Kernels with one value in `settled`
+    have been through this together already."""
+    fuser = _Fuser({item.storage for item in program.inputs}, refusals, settled)
     for step in program.steps:
         fuser.add(step)
     return prune(program.with_steps(in_order(fuser.groups)))
@@ -78,9 +81,11 @@ class Dependencies:
 
 
 class _Fuser(Dependencies):
-    def __init__(self, inputs: set[str], refusals: list[str] | None) -> None:
+    def __init__(
+        self, inputs: set[str], refusals: list[str] | None, settled: Mapping[Step, object]
+    ) -> None:
         super().__init__()
-        self.inputs, self.refusals = inputs, refusals
+        self.inputs, self.refusals, self.settled = inputs, refusals, settled
 
     def add(self, step: Step) -> Group:
         group = super().add(step)
@@ -104,7 +109,7 @@ class _Fuser(Dependencies):
         return [other for other in nearest[0] + nearest[1] if isinstance(other.step, Kernel)]
 
     def _try_merge(self, other: Group, group: Group) -> Group:
-        if other is group:
+        if other is group or self.settled.get(other.step, other) is self.settled.get(group.step):
             return group
         first, second = (group, other) if other in group.after else (other, group)
         assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)

@@ -6,6 +6,7 @@ from functools import partial
 from firesteel.ir.device import Devices
 from firesteel.ir.program import Kernel, Program
 from firesteel.schedule.batching import gather_batches
+from firesteel.schedule.blocks import fuse_with_blocks
 from firesteel.schedule.fusion import fuse
 from firesteel.schedule.inlining import inline
 from firesteel.schedule.loops import cut_at_masks, normalise
@@ -25,12 +26,21 @@ def passes(
     devices: Devices, refusals: list[str] | None = None
 ) -> dict[str, Callable[[Program], Program]]:
     """Each pair of kernels that stays apart adds its reason to `refusals`."""
-    return {
+    before_fusion: dict[str, Callable[[Program], Program]] = {
         "prune": prune,
         "inline": partial(inline, devices=devices),
         "widen": widen_short_loops,
         "split": partial(split_reductions, devices=devices),
-        "fuse": partial(fuse, refusals=refusals),
+    }
+
+    def schedule_block(body: Program) -> Program:
+        for transform in before_fusion.values():
+            body = transform(body)
+        return fuse(body, refusals)
+
+    return {
+        **before_fusion,
+        "fuse": partial(fuse_with_blocks, schedule=schedule_block, refusals=refusals),
         "loops": order_loops,
         "batches": partial(gather_batches, devices=devices),
         "memory": reuse_memory,

@@ -5,13 +5,14 @@ no fused kernel takes, so attention would run in float32, and dropout would draw
 """
 
 import operator
+from functools import cache
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from firesteel.capture.effects import written_storages
-from firesteel.capture.nodes import calls_of, example_of
+from firesteel.capture.nodes import bodies_in, calls_of, example_of, placeholders_of
 from firesteel.capture.tensors import storage_of
 from firesteel.semantics.aten_ops import op_behind
 
@@ -20,18 +21,27 @@ _VIEWS = (operator.getitem, aten.expand, aten.unsqueeze, aten.view, aten.reshape
 
 
 def drop_idle_masks(module: GraphModule) -> None:
-    masked = [
-        node
-        for node in calls_of(module.graph)
-        if op_behind(node.target) is aten.scaled_dot_product_attention
-        if node.kwargs.get("attn_mask") and not node.kwargs.get("is_causal")
-    ]
-    written = written_storages(module) if masked else set()
-    idle = [node for node in masked if _is_all_true(node.kwargs["attn_mask"], written)]
-    for node in idle:
-        node.update_kwarg("attn_mask", None)
-    if idle:
-        module.recompile()
+    written = cache(lambda: written_storages(module))
+    for part, calls in {module: [], **bodies_in(module)}.items():
+        for node in filter(_is_masked_attention, calls_of(part.graph)):
+            masks = [_unviewed(node.kwargs["attn_mask"])]
+            if calls and masks[0].op == "placeholder":  # A block is given its mask.
+                position = placeholders_of(part.graph).index(masks[0])
+                masks = [call.args[1 + position] for call in calls]
+            if all(_is_all_true(mask, written()) for mask in masks):
+                node.update_kwarg("attn_mask", None)
+                part.recompile()
+
+
+def _is_masked_attention(node: Node) -> bool:
+    is_attention = op_behind(node.target) is aten.scaled_dot_product_attention
+    return is_attention and bool(node.kwargs.get("attn_mask")) and not node.kwargs.get("is_causal")
+
+
+def _unviewed(node: Any) -> Any:
+    while op_behind(node.target) in _VIEWS and torch.is_tensor(example_of(node.args[0])):
+        node = node.args[0]
+    return node
 
 
 def _source_of(node: Any, written: set[int]) -> Node | None:

@@ -12,7 +12,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from firesteel.capture.effects import written_inputs
-from firesteel.capture.nodes import example_of, needs_gradient, placeholders_of
+from firesteel.capture.nodes import (
+    body_of,
+    call_block,
+    calls_of,
+    example_of,
+    needs_gradient,
+    placeholders_of,
+)
 from firesteel.capture.overridden_kernels import Override, overridden_in_python
 from firesteel.capture.tensors import MemoryOrder, repeats, storage_of, tensors_in
 from firesteel.semantics.aten_ops import has_tag, op_behind, ops_named, takes, writes_first_argument
@@ -159,6 +166,8 @@ def overridden(ops: Ops, _inputs: Inputs) -> list[Node]:
 
 
 def _draws(node: Node) -> bool:
+    if node.target is call_block:
+        return any(map(_draws, calls_of(body_of(node).graph)))
     if (op := op_behind(node.target)) is aten.scaled_dot_product_attention:
         return bool(node.kwargs.get("dropout_p", (*node.args[4:], 0)[0]))
     return op in _DRAWING or has_tag(op, _SEEDED)

@@ -1,0 +1,1 @@
+"""Tracing each block of a model once, however often it repeats."""
