@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch._dynamo.convert_frame import compile_lock
+from torch.fx.experimental.symbolic_shapes import DimDynamic
+from torch.utils._mode_utils import no_dispatch
 
+from firesteel.capture.tensors import empty_fake
 from firesteel.compat.patching import Original
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
@@ -26,6 +30,42 @@ def collecting_rarely() -> Iterator[None]:
             stack.callback(gc.set_threshold, first, *others)
             gc.set_threshold(first and max(first, _ALLOCATIONS_BETWEEN_COLLECTIONS), *others)
         yield
+
+
+def fake_directly(
+    original: Original, converter: Any, mode: Any, tensor: Any, *args: Any, **more: Any
+) -> Any:
+    """A tensor that is alone in its memory, and of a fixed size, is nothing but its layout."""
+    context = more.get("symbolic_context")
+    is_fixed = context is not None and all(e is DimDynamic.STATIC for e in context.dynamic_sizes)
+    if not (is_fixed and _is_plain(tensor)) or converter._get_memo(tensor) is not None:
+        return original(converter, mode, tensor, *args, **more)
+    with torch.inference_mode(False):
+        fake: Any = empty_fake(mode, tensor.shape, tensor.stride(), tensor)
+    with no_dispatch():
+        fake.requires_grad = tensor.requires_grad
+    if type(tensor) is torch.nn.Parameter:
+        fake._is_param = True
+    converter.set_tensor_memo(tensor, fake)
+    return fake
+
+
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) not in (torch.nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
+        return False
+    odd = (
+        tensor.is_nested,
+        tensor.is_quantized,
+        tensor.is_conj(),
+        tensor.is_neg(),
+        tensor._is_view(),
+    )
+    if any(odd) or tensor.is_inference() or not tensor.is_leaf or tensor.grad is not None:
+        return False
+    storage = tensor.untyped_storage()
+    is_whole = tensor.dim() and not tensor.storage_offset() and storage.nbytes() == tensor.nbytes
+    is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor's, and ours
+    return bool(is_whole) and is_alone and tensor.grad_dtype == tensor.dtype
 
 
 def name_only_if_logged(original: Original, *args: Any) -> Any:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.utils._mode_utils import no_dispatch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from firesteel.compat.private import storage_address
@@ -54,6 +56,13 @@ def repeats(value: object) -> bool:
 
 def _hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint
+
+
+def empty_fake(mode: Any, sizes: Any, strides: Any, like: Any) -> torch.Tensor:
+    """With the type and device of `like`. To call an op under the mode takes ten times as long."""
+    with no_dispatch(), torch._C.DisableTorchFunction():
+        meta = torch.empty_strided(sizes, strides, dtype=like.dtype, device="meta")
+        return FakeTensor(mode, meta, like.device)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -204,6 +204,10 @@ PATCHES = (
     Patch(Scope.CAPTURE, "capture.effects:start_unwritten",
           "torch._subclasses.meta_utils:MetaConverter.meta_tensor(self, t, ...)",
           "The fake of a tensor that lies inside a larger storage looks as if it was written to."),
+    Patch(Scope.CAPTURE, "capture.speedups:fake_directly",
+          "torch._subclasses.fake_tensor:"
+          "FakeTensorConverter.from_real_tensor(self, fake_mode, t, ...)",
+          "The fake of a plain weight, which is made twice, takes as long as that of any view."),
     Patch(Scope.CAPTURE, "capture.speedups:name_only_if_logged",
           "torch._dynamo.symbolic_convert:get_funcname(filename, lineno)",
           "To name a function in a log line its whole file is tokenized, even with logs off.",

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import active_fake_mode
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
@@ -33,7 +34,7 @@ from firesteel.capture.nodes import (
     placeholders_of,
     results_of,
 )
-from firesteel.capture.tensors import storage_of
+from firesteel.capture.tensors import empty_fake, storage_of
 
 aten = torch.ops.aten
 TraceBody = Callable[[GraphModule], tuple[dict[str, GraphModule], Any]]
@@ -140,10 +141,10 @@ class TracedBody:
         """Also gives what backward takes, but for the gradients: it ends with the token."""
         plain, written = list(map(_unwrapped, inputs)), self.forward.meta["written"]
 
-        def fakes() -> list[Any]:
+        def fakes(mode: Any) -> list[Any]:
             token = [torch.empty(0)] if self.backward else []
-            changed = [_like(plain[position]) for position in written]
-            return [*self._results.make(), *map(example_of, self._sizes), *token, *changed]
+            changed = [_like(plain[position], mode) for position in written]
+            return [*self._results.make(mode), *map(example_of, self._sizes), *token, *changed]
 
         values = _add_call(self.forward, plain, fakes)
         for position in reversed(written):
@@ -179,10 +180,10 @@ class _Call(torch.autograd.Function):
 
 
 def _add_call(
-    body: GraphModule, inputs: Sequence[Any], fakes: Callable[[], list[Any]]
+    body: GraphModule, inputs: Sequence[Any], fakes: Callable[[Any], list[Any]]
 ) -> list[Any]:
     with disable_functional_mode(), disable_proxy_modes_tracing():
-        results = fakes()
+        results = fakes(active_fake_mode())
     if mode := get_proxy_mode():  # AOTAutograd's first pass only watches.
         tracer: Any = mode.tracer
         if body not in tracer.root.children():
@@ -226,10 +227,8 @@ def _form(tensor: Tensor) -> object:
     )
 
 
-def _like(example: Tensor) -> Tensor:
-    return torch.empty_strided(
-        example.shape, example.stride(), dtype=example.dtype, device=example.device
-    )
+def _like(example: Tensor, mode: Any) -> Tensor:
+    return empty_fake(mode, example.shape, example.stride(), example)
 
 
 def _laid_out(gradient: Tensor, example: Tensor) -> Tensor:
@@ -266,8 +265,7 @@ def save_for_blocks(forward: GraphModule, backward: GraphModule) -> None:
         made = tokens[taken.name]
         maker, first = made.all_input_nodes[0], _position(made)
         own = results_of(body_of(maker).graph)[first:]
-        with example_of(made).fake_mode, disable_proxy_modes_tracing():
-            fakes = [_like(example_of(node)) for node in own]
+        fakes = [_like(example_of(node), example_of(made).fake_mode) for node in own]
         values = example_of(maker)
         maker.meta["val"] = (*values[:first], *fakes, *values[first + 1 :])
         for later in [pick for pick in maker.users if _position(pick) > first]:
@@ -294,7 +292,8 @@ def save_for_blocks(forward: GraphModule, backward: GraphModule) -> None:
 
 def write_blocks_in_place(module: GraphModule) -> None:
     """To the outer trace, a call gave new values for what it writes. Its body writes them itself."""
-    for call in block_calls(module):
+    writers = [call for call in block_calls(module) if body_of(call).meta["written"]]
+    for call in writers:
         body, values = body_of(call), example_of(call)
         written = body.meta["written"]
         first = len(values) - len(written)
@@ -306,6 +305,7 @@ def write_blocks_in_place(module: GraphModule) -> None:
                     user.replace_all_uses_with(target)
                     module.graph.erase_node(user)
             module.graph.erase_node(pick)
+    if writers:
         module.recompile()
 
 

@@ -15,8 +15,7 @@ from firesteel.capture.blocks.results import FakeResults
 from firesteel.capture.blocks.variables import Unlike
 from firesteel.capture.effects import written_by
 from firesteel.capture.nodes import (
-    block_calls,
-    body_of,
+    bodies_in,
     call_block,
     example_of,
     is_recomputed,
@@ -73,7 +72,9 @@ class Body:
         proxy = output.create_proxy("call_function", call_block, (body, *given), {})
         fakes = [example_of(node) for node in inputs]
         with output.fake_mode:
-            return proxy, self._results.make([[fakes[n] for n in each] for each in self._sources])
+            return proxy, self._results.make(
+                output.fake_mode, [[fakes[n] for n in each] for each in self._sources]
+            )
 
     def _find_inputs(self) -> list[Node]:
         """A float that is read from a tensor is read again inside, or its value would be fixed."""
@@ -125,31 +126,30 @@ class Body:
 
 def outline_first_calls(module: GraphModule) -> None:
     """The ops from which each body was recorded give way to a call, as the later ones have."""
-    graph = module.graph
-    for name, body in {
-        str(call.all_input_nodes[0].target): body_of(call) for call in block_calls(module)
-    }.items():
+    for body, calls in bodies_in(module).items():
         block = body.meta["block"]
-        (nodes, inputs, results), block.first = block.first, None
-        nodes = [node for node in nodes if not node._erased and not is_recomputed(node)]
-        inside = set(nodes)
-        escaping = (node for node in inside - set(results) if not inside.issuperset(node.users))
-        if any(node._erased for node in inputs) or any(escaping):
-            continue
-        with graph.inserting_after(nodes[-1]):
-            held = graph.get_attr(name)
-        with graph.inserting_before(held.next):
-            call = graph.call_function(call_block, (held, *inputs))
-            call.meta["stack_trace"] = nodes[0].meta.get("stack_trace")
-            call.meta["example_value"] = tuple(map(example_of, results))
-            for position, result in enumerate(results):
-                if not result._erased:
-                    pick = graph.call_function(operator.getitem, (call, position))
-                    pick.meta = dict(result.meta)
-                    result.replace_all_uses_with(pick, lambda user: user not in inside)
-        for node in reversed(nodes):
-            graph.erase_node(node)
+        first, block.first = block.first, None
+        _outline(module.graph, calls[0].all_input_nodes[0].target, *first)
         module.recompile()
+
+
+def _outline(graph: Graph, body: Any, nodes: list[Node], inputs: Any, results: Any) -> None:
+    nodes = [node for node in nodes if not node._erased and not is_recomputed(node)]
+    inside = set(nodes)
+    escapes = any(not inside.issuperset(node.users) for node in inside - set(results))
+    if escapes or any(node._erased for node in inputs):
+        return
+    with graph.inserting_before(nodes[-1].next):
+        call = graph.call_function(call_block, (graph.get_attr(body), *inputs))
+        call.meta["stack_trace"] = nodes[0].meta.get("stack_trace")
+        call.meta["example_value"] = tuple(map(example_of, results))
+        for position, result in enumerate(results):
+            if not result._erased:
+                pick = graph.call_function(operator.getitem, (call, position))
+                pick.meta = dict(result.meta)
+                result.replace_all_uses_with(pick, lambda user: user not in inside)
+    for node in reversed(nodes):
+        graph.erase_node(node)
 
 
 def _is_held_tensor(node: Node) -> bool:

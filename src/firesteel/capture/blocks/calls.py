@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -59,10 +59,12 @@ def within_block(node: Any) -> Any:
     return results_of(body_of(call).graph)[node.args[1]] if is_result else node  # type: ignore[arg-type]
 
 
-def inline_blocks(module: GraphModule, calls: Iterable[Node] | None = None) -> None:
+def inline_blocks(module: GraphModule, calls: Sequence[Node] | None = None) -> None:
     """Put the body's ops in the place of each call, as if nothing had been reused."""
-    for call in block_calls(module) if calls is None else calls:
+    calls = block_calls(module) if calls is None else calls
+    for call in calls:
         _inline(module, call)
+    if calls:
         module.recompile()
 
 

@@ -11,9 +11,10 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper
+from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper, _get_closure_vars, install_guard
 from torch._guards import Guard, Source
 
+from firesteel.capture.blocks.sources import is_under
 from firesteel.compat.patches import RELEASE
 
 
@@ -56,13 +57,60 @@ class Likeness:
         return is_alike
 
 
+@dataclass(eq=False)
+class Sharing:
+    """Paths that lead to one object, as from each layer to the model's configuration.
+
+    One guard checks them for all instances, as Dynamo takes milliseconds to build each of its own.
+    """
+
+    root: Source
+    pairs: Sequence[tuple[Source, Source]]
+    instances: list[Source] = field(default_factory=list)
+
+    def extend_to(self, instance: Source) -> None:
+        if not self.instances:
+            install_guard(self.root.make_guard(partial(SHARES_AS_FIRST_INSTANCE, sharing=self)))
+        self.instances.append(instance)
+
+    def text(self) -> str:
+        """A function of the frame's locals."""
+        root = self.root.name
+        shared = list(
+            {end.name: 0 for pair in self.pairs for end in pair if not is_under(end, root)}
+        )
+
+        def path(end: Source) -> str:
+            is_shared = end.name in shared
+            return (
+                f"___{shared.index(end.name)}" if is_shared else end.name.replace(root, "___root")
+            )
+
+        tests = " and ".join(f"{path(first)} is {path(second)}" for first, second in self.pairs)
+        given = ", ".join(f"___{number}" for number in range(len(shared)))
+        instances = "".join(f"{each.name}, " for each in self.instances)
+        test = f"all([{tests} for ___root in ({instances})])"
+        return f"lambda L: (lambda {given}: {test})({', '.join(shared)})"
+
+
+def SHARES_AS_FIRST_INSTANCE(builder: Any, guard: Guard, sharing: Sharing) -> None:
+    test = eval(sharing.text(), {**_get_closure_vars(), "G": builder.scope["G"]})
+    text = f"each block shares the objects that {guard.name} shares"
+    builder.guard_manager.root.add_epilogue_lambda_guard(test, [text], *_stack_of(guard))
+
+
 def LIKE_FIRST_INSTANCE(builder: Any, guard: Guard, likeness: Likeness) -> None:
     """Named as Dynamo's kinds of guard are, beside which `guard_filter_fn` shows it."""
     if likeness._manager is None:
         likeness.build(builder.f_code, builder.check_fn_manager.output_graph)
     text = f"{guard.name} is like {likeness.root.name}"
-    stack = [guard.user_stack] if RELEASE >= (2, 11) else []
-    builder.get_guard_manager(guard).add_lambda_guard(likeness.test_for(guard.name), [text], *stack)
+    builder.get_guard_manager(guard).add_lambda_guard(
+        likeness.test_for(guard.name), [text], *_stack_of(guard)
+    )
+
+
+def _stack_of(guard: Guard) -> list[Any]:
+    return [guard.user_stack] if RELEASE >= (2, 11) else []
 
 
 def _identity(value: Any, _name: str) -> int:

@@ -1,16 +1,15 @@
 """Pairs the variables of a recorded call with those of a new one, or finds that they differ."""
 
 from collections.abc import Callable, Mapping, Set
-from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Guard, Source
 from torch.fx import Node
 
+from firesteel.capture.blocks.likeness import Sharing
 from firesteel.capture.blocks.roots import Root
 from firesteel.capture.blocks.sources import Rebase, lineage, name_of, value_at
 from firesteel.capture.blocks.variables import (
@@ -36,6 +35,7 @@ class Match:
         self.variables: dict[int, Variable] = {}
         self.nodes: dict[Node, Node] = {}
         self.guards: list[Guard] = []  # to install if all matches
+        self.sharers: list[tuple[Sharing, Source]] = []
         self.weights: list[tuple[Variable, Source, torch.Tensor]] = []  # still to be made inputs
         self._partners: dict[int, int] = {}  # the old object or fake tensor for each new one
         self._moved: dict[str, tuple[Variable, Variable]] = {}  # by the old one's source
@@ -124,9 +124,8 @@ class Match:
             )
             if first is not second:
                 raise Unlike(f"{rebase(pair[0]).name} is not {rebase(pair[1]).name}")
-            if rebase(pair[0]).name != rebase(pair[1]).name:
-                alias = partial(GuardBuilder.DUPLICATE_INPUT, source_b=rebase(pair[1]))
-                self.guards.append(rebase(pair[0]).make_guard(alias))
+        if root.aliases:
+            self.sharers.append((root.sharing, new))
         leaves = list(root.leaves)
         for source, weight in root.weights:
             value = values[source.name]

@@ -27,6 +27,7 @@ from firesteel.capture.blocks.sources import is_under
 from firesteel.capture.blocks.variables import (
     Index,
     Variable,
+    by_source,
     is_a,
     is_integer,
     parts_of,
@@ -96,7 +97,7 @@ class Recording:
         self._touched: set[int] = set()
         self._written: set[tuple[int, str]] = set()
         self._step_count, self._explained = 0, None
-        cached = tx.output.variable_tracker_cache.items()
+        cached = by_source(tx.output).items()
         own = (each for source, each in cached if self._is_own(source))
         for variable, _ in with_parts([*call, *own]):
             self._follow(variable)
@@ -186,10 +187,10 @@ class Recording:
         return is_under(source, self.module.source.name)
 
     def _follow(self, variable: Variable) -> None:
-        if type(variable) is ConstantVariable and is_integer(variable):
-            if not any(variable is each for each in self.integers):
-                variable.__class__ = Index
-                self.integers.append(variable)
+        is_plain = type(variable) is ConstantVariable and is_integer(variable)
+        if is_plain and not any(variable is each for each in self.integers):
+            variable.__class__ = Index
+            self.integers.append(variable)
 
     def _touch(self, owner: Variable) -> None:
         if id(owner := owner.unwrap()) not in self._touched:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from firesteel.capture.tensors import storage_of
+from firesteel.capture.tensors import empty_fake, storage_of
 
 
 class FakeResults:
@@ -19,16 +19,18 @@ class FakeResults:
         is_odd = any(e.is_conj() or e.is_neg() or (e.requires_grad and e.is_leaf) for e in examples)
         self.can_be_made = len(kinds) == len(self._sharers) and not is_odd
 
-    def make(self, sources: Sequence[Sequence[torch.Tensor]] | None = None) -> list[torch.Tensor]:
+    def make(
+        self, mode: Any, sources: Sequence[Sequence[torch.Tensor]] | None = None
+    ) -> list[torch.Tensor]:
         """`sources` has, for each result, the inputs that its gradient reaches."""
         bases: dict[int | None, torch.Tensor] = {}
         results = []
         for number, layout in enumerate(self._layouts):
             is_whole = self._sharers[layout.storage] == 1 and layout.starts_its_storage
             if layout.storage not in bases:
-                base = layout.empty() if is_whole else layout.empty_storage()
+                base = layout.empty(mode) if is_whole else layout.empty_storage(mode)
                 if sources is not None and layout.requires_grad:
-                    given = sources[number] or [layout.empty().requires_grad_()]
+                    given = sources[number] or [layout.empty(mode).requires_grad_()]
                     base = _Computed.apply([base], *given)
                 bases[layout.storage] = base
             base = bases[layout.storage]
@@ -45,11 +47,11 @@ class _Layout:
         self.storage, self._bytes = storage_of(fake), fake.untyped_storage().nbytes()
         self.starts_its_storage = isinstance(self.place[2], int) and self.place[2] == 0
 
-    def empty(self) -> torch.Tensor:
-        return torch.empty_strided(*self.place[:2], dtype=self.dtype, device=self.device)
+    def empty(self, mode: Any) -> torch.Tensor:
+        return empty_fake(mode, *self.place[:2], like=self)
 
-    def empty_storage(self) -> torch.Tensor:
-        return torch.empty(self._bytes // self.dtype.itemsize, dtype=self.dtype, device=self.device)
+    def empty_storage(self, mode: Any) -> torch.Tensor:
+        return empty_fake(mode, [self._bytes // self.dtype.itemsize], [1], like=self)
 
 
 class _Computed(torch.autograd.Function):

@@ -33,7 +33,7 @@ class _Kind:
 
 
 class Reuse:
-    """For one attempt at a frame. The methods that take an `original` are rows of the patch table."""
+    """For one attempt at a frame. The `call_` methods are rows of `compat/patches.py`."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal

@@ -9,9 +9,10 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import SymNodeVariable, TensorVariable
 from torch._guards import Guard, Source
 
-from firesteel.capture.blocks.likeness import Likeness
+from firesteel.capture.blocks.likeness import Likeness, Sharing
 from firesteel.capture.blocks.sources import is_under, lineage, reader_of
 from firesteel.capture.blocks.variables import Unlike, Variable, is_a, is_integer
+from firesteel.capture.nodes import example_of
 
 Leaf = tuple[Source, Variable]
 _OWN_GUARDS = ("TENSOR_MATCH", "ID_MATCH", "TYPE_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH")
@@ -41,6 +42,7 @@ class Root:
                 is_weight = _is_weight(variable) and path.name != source.name
                 (self.weights if is_weight else self.leaves).append((path, variable))
         self.aliases = list(_aliases(known.guards, source.name))
+        self.sharing = Sharing(source, self.aliases)
         own = {path.name for path, _ in self.leaves}
         guards = [
             guard
@@ -83,7 +85,10 @@ def _is_leaf(source: Source, variable: Variable, known: Knowledge) -> bool:
 def _is_weight(variable: Variable) -> bool:
     if type(variable) is not TensorVariable or variable.class_type is not torch.nn.Parameter:
         return False
-    return variable.proxy.node.op == "placeholder" and variable._size is not None
+    is_input = variable.proxy.node.op == "placeholder"
+    return (
+        is_input and variable._size is not None and not example_of(variable.proxy.node)._is_view()
+    )
 
 
 def _aliases(guards: Sequence[Guard], root: str) -> Iterator[tuple[Source, Source]]:

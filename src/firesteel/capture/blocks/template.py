@@ -33,6 +33,7 @@ from firesteel.capture.blocks.variables import (
     Parts,
     Unlike,
     Variable,
+    by_source,
     is_a,
     is_integer,
     is_unread,
@@ -74,7 +75,7 @@ class Template:
 
         pinned = {name_of(each.source) for each in recording.integers if id(each) not in self._free}
         sources = {name for each in free if (name := name_of(each.source))} - pinned
-        known = Knowledge(list(output.guards), dict(output.variable_tracker_cache), sources)
+        known = Knowledge(list(output.guards), by_source(output), sources)
         self._root_at: Callable[[Source], Root] = cache(lambda source: Root(source, known, output))
         self._parts = self._snapshot(recording, known)
 
@@ -105,6 +106,8 @@ class Template:
 
     def _commit(self, tx: Any, match: Match) -> Variable:
         install_guard(*match.guards)
+        for sharing, instance in match.sharers:
+            sharing.extend_to(instance)
         used = {*self._body.inputs, *self._made.values()}
         for weight, source, value in match.weights:
             if weight.proxy.node in used:

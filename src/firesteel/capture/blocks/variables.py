@@ -18,6 +18,8 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import AttributeMutationNew
 from torch._guards import Source
 
+from firesteel.compat.patches import RELEASE
+
 Variable = Any
 
 # Dynamo's own notes on a variable, which say nothing of its value.
@@ -83,6 +85,12 @@ def is_integer(variable: Variable) -> bool:
 
 def is_mutable_container(variable: Variable) -> bool:
     return is_a(variable, (ListVariable, ConstDictVariable))
+
+
+def by_source(output: Any) -> dict[Source, Variable]:
+    """All that the trace has made of values from outside."""
+    made = output.variable_tracker_cache
+    return dict(made) if RELEASE >= (2, 11) else {k.source: v for k, v in made.cache.items()}
 
 
 def parts_of(variable: Variable) -> Parts:
