@@ -39,7 +39,7 @@ class Backend:
 
     @property
     def reporter(self) -> Reporter:
-        return Reporter(self.name, self.settings, JOURNAL, keep_failure)
+        return Reporter(self.name, self.settings, JOURNAL, keep_failure, _restore)
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         try:
@@ -81,6 +81,12 @@ def checked_mode(mode: str | None) -> str:
 def warn_of_ignored(options: Mapping[str, Any]) -> None:
     names = ", ".join(map(str, options))
     warnings.warn(f"Firesteel ignores these options, which are Inductor's: {names}", stacklevel=2)
+
+
+def _restore(*stored: Any) -> Any:
+    from firesteel.api.stored_graph import restore
+
+    return restore(*stored)
 
 
 def _reporter_of(backend: Any) -> Reporter | None:

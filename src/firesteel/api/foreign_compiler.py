@@ -12,8 +12,10 @@ from firesteel.capture.aot import eager_gradients
 from firesteel.capture.nodes import GraphFunction
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import applied
-from firesteel.contain.faults import Captured, Reporter
-from firesteel.contain.graph import Compiled, GraphRecovery
+from firesteel.contain.call import Compiled
+from firesteel.contain.captured import Captured
+from firesteel.contain.faults import Reporter
+from firesteel.contain.graph import GraphRecovery
 from firesteel.contain.splitter import CompileGraph
 from firesteel.reporting.records import GraphRecord
 

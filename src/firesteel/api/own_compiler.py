@@ -17,8 +17,10 @@ from firesteel.capture.nodes import GraphFunction
 from firesteel.capture.reader import read_graph
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import applied
-from firesteel.contain.faults import Captured, Reporter
-from firesteel.contain.graph import Compiled, GraphRecovery
+from firesteel.contain.call import Compiled
+from firesteel.contain.captured import Captured
+from firesteel.contain.faults import Reporter
+from firesteel.contain.graph import GraphRecovery
 from firesteel.contain.op import GuardedArtifact
 from firesteel.contain.snapshot import without_trace
 from firesteel.driver.artifact import Artifact, SavedLayouts, interface_of
@@ -30,7 +32,7 @@ from firesteel.targets.target import Run
 def own_recovery(reporter: Reporter) -> GraphRecovery:
     def with_kernels(captured: Captured, inputs: Sequence[Any]) -> Compiled:
         graph = OwnGraph(captured, reporter)
-        return Compiled(graph.load(inputs) or graph.trace(inputs), graph.evict)
+        return Compiled(graph.load(inputs) or graph.trace(inputs), graph.evict, graph.ticket)
 
     def without_kernels(module: GraphModule, role: str) -> Run:
         """Faults in kernels are mended op by op, so a search at this level needs none."""
@@ -51,6 +53,7 @@ class OwnGraph:
         self._reporter = replace(reporter, captured=captured)
         self._optional = partial(optional, strict=reporter.settings.strict)
         self._slot: Any = None
+        self.ticket: Any = None
         self._wrappers: Any = None  # set while an entry is still to be saved
         self.key, self._is_evicted = uuid.uuid4(), False
         self._guarded: dict[str, GuardedArtifact] = {}
@@ -70,7 +73,10 @@ class OwnGraph:
             self._interfaces = {each.role: each.interface for each in entry.artifacts}
             runs = [self._guard(each.role, each) for each in entry.artifacts]
             with self._optional("load"):
-                return entry.wrappers.around(self._module, inputs, *runs)
+                is_bare, held = entry.wrappers.are_needless(inputs), self._slot.held
+                compiled = entry.wrappers.around(held, is_bare, *runs)
+                self.ticket = self._slot.ticket(is_bare)
+                return compiled
         return None
 
     def trace(self, inputs: Sequence[Any]) -> GraphFunction:
@@ -86,8 +92,9 @@ class OwnGraph:
             raise
         with self._optional("save"):
             self._wrappers = wrappers = self._slot.note_trace(seen)
-            if wrappers.are_needless(inputs):
-                return wrappers.around(self._module, inputs, self._guarded["inference"].run)
+            self.ticket = self._slot.ticket(is_bare := wrappers.are_needless(inputs))
+            if is_bare:
+                return wrappers.around((), is_bare, self._guarded["inference"].run)
         return compiled
 
     def aten_graph(self, role: str) -> GraphModule:

@@ -13,9 +13,7 @@ from typing import Any
 
 import torch
 from torch._functorch import aot_autograd
-from torch.fx import GraphModule
 
-from firesteel.cache.graph_key import held_tensors
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.capture.aot import boxed
 from firesteel.compat.patching import Original
@@ -124,14 +122,13 @@ class Wrappers:
         )
 
     def around(
-        self, module: GraphModule, inputs: Sequence[Any], forward: Run, backward: Run | None = None
+        self, held: Sequence[Any], is_bare: bool, forward: Run, backward: Run | None = None
     ) -> Callable[..., Any]:
-        """What `compile_with_autograd` would have returned."""
+        """What `compile_with_autograd` would have returned. `is_bare` is from `are_needless`."""
+        if is_bare:
+            return torch.compiler.disable(lambda *arguments: forward([*arguments]))
         from torch._functorch._aot_autograd.aot_autograd_result import AOTAutogradResult
 
-        if self.are_needless(inputs):
-            return torch.compiler.disable(lambda *arguments: forward([*arguments]))
-        held = list(held_tensors(module).values())
         # Torch refuses `retain_graph` where a backward graph may overwrite what was saved for it.
         self.metadata.bw_donated_idxs = []
         config = aot_config(len(held))

@@ -4,7 +4,7 @@ A graph's key leads to a list of variants. Each has the facts about sizes that t
 the key of an entry with AOTAutograd's wrappers and our artifacts.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,8 +22,8 @@ from firesteel.cache.deep_fingerprints import DeepFingerprint
 from firesteel.cache.graph_key import Line, graph_key, held_tensors, reach_of, users_lines
 from firesteel.cache.shape_guards import ShapeGuards
 from firesteel.cache.store import Cache, make_key
-from firesteel.cache.subclasses import held_in, is_code
-from firesteel.cache.surroundings import surroundings
+from firesteel.cache.subclasses import held_in, is_code, mesh_facts
+from firesteel.cache.surroundings import Reach, surroundings
 from firesteel.cache.uncacheable import Uncacheable, log
 from firesteel.capture.overridden_kernels import aten_ops, overridden_keys
 from firesteel.driver.artifact import Artifact
@@ -69,12 +69,40 @@ class _Restart:
             raise TensorifyScalarRestartAnalysis
 
 
+@dataclass(frozen=True)
+class Ticket:
+    """By which a stored frame finds one of its graphs. It has checked all else itself."""
+
+    key: str
+    variant: str
+    reach: Reach
+    lines: dict[Line, Line]  # as they were stored, and as the frame has them
+    meshes: list[Any]  # their facts
+    is_bare: bool
+
+    def load(self, cache: Cache, files: Mapping[str, str], tensors: Sequence[Any]) -> Entry:
+        """The entry is there only once the graph has run without a fault."""
+        variant = next(
+            (each for each in _variants(cache, self.key) if each.key == self.variant), None
+        )
+        if variant is None or not variant.has_same_ops or not (data := cache.get(variant.key)):
+            raise Uncacheable("one of its graphs is not in the cache")
+        known = [each for each in held_in(tensors) if not is_code(each)]
+        meshes = [next(e for e in known if mesh_facts(e) == facts) for facts in self.meshes]
+        return pickling.loads(data, pickling.MovedFiles(files, self.lines), meshes)
+
+
+def _variants(cache: Cache, key: str) -> list[_Variant]:
+    data = cache.get(key)
+    return pickling.loads(data, {}) if data else []
+
+
 def _code_of(ops: frozenset[str]) -> str:
     return make_key(ops=DeepFingerprint(list(map(find_op, sorted(ops)))).text) if ops else ""
 
 
 class Slot:
-    """One graph's place in the cache. Its `surroundings` can be computed again from its `reach`."""
+    """One graph's place in the cache."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any], settings: Settings) -> None:
         context = TracingContext.get()
@@ -84,7 +112,7 @@ class Slot:
             raise Uncacheable("torch's own splitter for DDP has cut the graph")
         if context.fake_mode is None or (shapes := context.fake_mode.shape_env) is None:
             raise Uncacheable("the graph does not come from Dynamo")
-        held = list(held_tensors(module).values())
+        self.held = held = list(held_tensors(module).values())
         inputs = [*held, *inputs]
         if any(type(value).__name__ == "AsyncCollectiveTensor" for value in inputs):
             raise Uncacheable("an input is a collective that has not ended")
@@ -94,9 +122,8 @@ class Slot:
             inputs = fakes[0] if isinstance(fakes, tuple) else fakes
         self._guards, self._cache = ShapeGuards(shapes), Cache(settings.cache)
         graph = graph_key(module, inputs, self._guards.known())
-        self.reach = reach_of(module, inputs)
-        self.surroundings = surroundings(self.reach, settings)
-        self._key = make_key(graph=graph, surroundings=self.surroundings)
+        self._reach = reach_of(module, inputs)
+        self._key = make_key(graph=graph, surroundings=surroundings(self._reach, settings))
         self._lines = list(dict.fromkeys(users_lines(module)))
         self._alias_guards = context.guards_context.aotautograd_guards
         self._alias_guard_count = len(self._alias_guards)
@@ -104,7 +131,7 @@ class Slot:
 
     def load(self) -> Entry | None:
         """A hit hands Dynamo what tracing had assumed about sizes."""
-        for variant in self._variants():
+        for variant in _variants(self._cache, self._key):
             fits = self._guards.hold(variant.facts) and variant.has_same_ops
             if fits and (data := self._cache.get(variant.key)):
                 moved = dict(zip(variant.lines, self._lines, strict=True))
@@ -129,7 +156,7 @@ class Slot:
         self, wrappers: Wrappers, artifacts: tuple[Artifact, ...], graphs: Collection[GraphModule]
     ) -> None:
         assert self._variant is not None
-        ops, custom = frozenset(aten_ops(graphs)), custom_ops_in(graphs) - self.reach.ops
+        ops, custom = frozenset(aten_ops(graphs)), custom_ops_in(graphs) - self._reach.ops
         self._variant = replace(
             self._variant, ops=ops, custom_ops=custom, custom_code=_code_of(custom)
         )
@@ -140,6 +167,12 @@ class Slot:
 
     def save_restart(self) -> None:
         self._put(self._variant_with([]), _Restart(TensorifyState.force_specializations))
+
+    def ticket(self, is_bare: bool) -> Ticket:
+        assert self._variant is not None
+        lines = dict(zip(self._variant.lines, self._lines, strict=True))
+        meshes = list(map(mesh_facts, self._meshes))
+        return Ticket(self._key, self._variant.key, self._reach, lines, meshes, is_bare)
 
     def evict(self) -> None:
         if self._variant:
@@ -152,9 +185,5 @@ class Slot:
     def _put(self, variant: _Variant, entry: Entry | _Restart) -> None:
         self._cache.put(variant.key, pickling.dumps(entry, self._meshes))
         # Two processes that race here lose a variant at worst.
-        others = [other for other in self._variants() if other.key != variant.key]
+        others = [other for other in _variants(self._cache, self._key) if other.key != variant.key]
         self._cache.put(self._key, pickling.dumps([variant, *others][:_MOST_VARIANTS]))
-
-    def _variants(self) -> list[_Variant]:
-        data = self._cache.get(self._key)
-        return pickling.loads(data, {}) if data else []

@@ -26,7 +26,7 @@ from firesteel.cache.store import make_key
 from firesteel.cache.subclasses import flattened, held_in, is_code, mesh_facts, mesh_of
 from firesteel.cache.surroundings import Reach
 from firesteel.cache.uncacheable import Uncacheable
-from firesteel.capture.nodes import origin_of
+from firesteel.capture.nodes import call_block, origin_of
 from firesteel.compat.private import storage_address
 
 Line = tuple[str | None, int | None]
@@ -79,8 +79,11 @@ def graph_key(module: fx.GraphModule, inputs: Sequence[Any], shapes: Any) -> str
 
 
 def reach_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Reach:
+    """It refuses a graph that calls a function whose code it could not stand for."""
     targets = {node.target for node in _nodes(module) if node.op.startswith("call_")}
-    functions = [target for target in targets if not isinstance(target, str)]
+    functions = [each for each in targets if not isinstance(each, str) and each is not call_block]
+    for function in functions:
+        _function(function)
     homes = {each.__module__ for each in functions if isinstance(each, types.FunctionType)}
     made = sorted(filter(_is_wrapper_class, functions), key=_name)
     return Reach(
@@ -111,7 +114,7 @@ def _graph(module: fx.GraphModule, held: dict[str, int]) -> str:
     if module.meta.get("_checkpoint_context_fn") is not None:
         raise Uncacheable("a function of the user's chooses what a checkpoint saves")
     places = {node: place for place, node in enumerate(module.graph.nodes)}
-    rows = []
+    rows, bodies = [], dict[str, int]()
     for node in places:
         example = node.meta.get("example_value")
         if custom_name(node.target) and any(map(_is_constant, tree_leaves(example))):
@@ -122,15 +125,18 @@ def _graph(module: fx.GraphModule, held: dict[str, int]) -> str:
             node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"),
         ]
         operands = _text([node.args, node.kwargs, notes], places)
-        rows.append(f"{node.op} {_target(node, module, held)} {operands}")
-    return "\n".join(rows)
+        rows.append(f"{node.op} {_target(node, module, held, bodies)} {operands}")
+    block = module.meta.get("block")  # Its body is traced under the modes that it had.
+    return "\n".join([*rows, str(block.modes)] if block else rows)
 
 
 def _is_constant(value: Any) -> bool:
     return isinstance(value, FakeTensor) and value.constant is not None
 
 
-def _target(node: fx.Node, module: fx.GraphModule, held: dict[str, int]) -> str:
+def _target(
+    node: fx.Node, module: fx.GraphModule, held: dict[str, int], bodies: dict[str, int]
+) -> str:
     name = str(node.target)
     match node.op:
         case "placeholder" | "output":
@@ -142,7 +148,10 @@ def _target(node: fx.Node, module: fx.GraphModule, held: dict[str, int]) -> str:
         case "get_attr" if name in held:
             return str(held[name])
         case "get_attr" if isinstance(getattr(module, name, None), fx.GraphModule):
-            return f"({_graph(getattr(module, name), {})})"
+            if name not in bodies:  # A block's is spelt at its first call only.
+                bodies[name] = len(bodies)
+                return f"({_graph(getattr(module, name), {})})"
+            return f"body {bodies[name]}"
     raise Uncacheable(f"the graph uses the object {name}")
 
 
@@ -151,7 +160,7 @@ def _function(function: Any) -> str:
         return f"numpy {name}"
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return str(function)
-    if _is_wrapper_class(function):
+    if _is_wrapper_class(function) or function is call_block:
         return _name(function)
     if isinstance(function, torch._ops.HigherOrderOperator):
         if function.name() in _TRACED_THROUGH:

@@ -3,7 +3,8 @@
 import io
 import operator
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from firesteel.cache import graphs
 from firesteel.cache.graph_key import Line
 from firesteel.cache.subclasses import keeps_its_hash, mesh_facts, mesh_of, reduced
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.ir.origin import Origin
 
-_TIED_TO_A_TRACE = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.fx.GraphModule)
+_TIED_TO_A_TRACE = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 # To pickle one of these, torch reads memory that it has freed.
 _DANGLING = ("_unsafe_view_ViewMeta", "resize__ViewMeta")
 
@@ -24,26 +26,44 @@ _DANGLING = ("_unsafe_view_ViewMeta", "resize__ViewMeta")
 def dumps(value: Any, meshes: Sequence[Any] = ()) -> bytes:
     """A device mesh belongs to its process, so it is stored as its place among `meshes`."""
     file = io.BytesIO()
-    try:
-        with _disable_current_modes():
-            _Pickler(file, meshes).dump(value)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise Uncacheable(f"the compiled graph cannot be pickled: {error}") from error
+    with refusing():
+        Pickler(file, meshes).dump(value)
     return file.getvalue()
 
 
 def loads(data: bytes, moved: Mapping[Line, Line], meshes: Sequence[Any] = ()) -> Any:
     """`moved` says where the user's lines are now."""
     with _disable_current_modes():
-        return _Unpickler(data, moved, meshes).load()
+        return Unpickler(data, moved, meshes).load()
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        with _disable_current_modes():
+            yield
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise Uncacheable(f"it cannot be pickled: {error}") from error
+
+
+class MovedFiles(dict[Line, Line]):
+    """Where lines are now: those that it lists have moved, and then whole files."""
+
+    def __init__(self, files: Mapping[str, str], lines: Mapping[Line, Line] = {}) -> None:
+        super().__init__(lines)
+        self._files = files
+
+    def get(self, line: Any, default: Any = None) -> Any:
+        file, number = super().get(line, line)
+        return self._files.get(file, file), number
 
 
 class _Mesh(int):
     """Stands in a pickle for the mesh at this place."""
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, meshes: Sequence[Any]) -> None:
+class Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, meshes: Sequence[Any] = ()) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._meshes = [mesh_facts(mesh) for mesh in meshes]
 
@@ -54,6 +74,8 @@ class _Pickler(pickle.Pickler):
             return _Mesh, (self._meshes.index(mesh_facts(mesh)),)
         if keeps_its_hash(value):
             return reduced(value)
+        if isinstance(value, torch.fx.GraphModule):
+            return graphs.reduced(value)
         if isinstance(value, Origin):
             return Origin, (value.node, value.op, value.file, value.line)
         if isinstance(value, _TIED_TO_A_TRACE) or type(value).__name__ in _DANGLING:
@@ -67,8 +89,8 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, moved: Mapping[Line, Line], meshes: Sequence[Any]) -> None:
+class Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytes, moved: Mapping[Line, Line], meshes: Sequence[Any] = ()) -> None:
         super().__init__(io.BytesIO(data))
         self._moved, self._meshes = moved, meshes
 

@@ -1,8 +1,10 @@
 """The part of a graph's key that comes from the process, and not from the graph or its inputs."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import MAGIC_NUMBER
 from typing import Any
 
 import torch
@@ -35,6 +37,16 @@ class Reach:
     ops: frozenset[str] = frozenset()  # the custom ones, as in `mylib::scale`
     classes: tuple[Any, ...] = ()  # tensor subclasses, and the classes and functions that they hold
 
+    @staticmethod
+    def of_all(parts: Sequence["Reach"]) -> "Reach":
+        return Reach(
+            frozenset().union(*(each.names for each in parts)),
+            frozenset().union(*(each.packages for each in parts)),
+            any(each.calls_numpy for each in parts),
+            frozenset().union(*(each.ops for each in parts)),
+            tuple(dict.fromkeys(kind for each in parts for kind in each.classes)),
+        )
+
 
 def surroundings(reach: Reach, settings: Settings) -> str:
     """A digest of the code that tracing would run now, and of the state in which it would."""
@@ -42,12 +54,10 @@ def surroundings(reach: Reach, settings: Settings) -> str:
     return make_key(
         code=traced_code(reach.names | extensions.names, reach.calls_numpy),
         extensions=extensions.text,
-        groups=_process_groups() if reach.ops or reach.classes else None,
+        groups=process_groups() if reach.ops or reach.classes else None,
         packages={name: str(import_module(name).__version__) for name in reach.packages},
         options=(settings.mode, settings.cuda_arch),
-        source=_OUR_SOURCE,
-        python=sys.version_info[:2],
-        torch=(str(torch.__version__), torch.version.git_version, torch.version.cuda),
+        versions=versions(),
         devices=[target.identity() for target in TARGETS.values()],
         modes=_modes(),
         backends=_backend_settings(),
@@ -55,7 +65,13 @@ def surroundings(reach: Reach, settings: Settings) -> str:
     )
 
 
-def _process_groups() -> object:
+def versions() -> object:
+    """With Python's own mark for its bytecode, which stored frames are made of."""
+    build = str(torch.__version__), torch.version.git_version, torch.version.cuda
+    return _OUR_SOURCE, sys.version_info[:2], MAGIC_NUMBER, build
+
+
+def process_groups() -> object:
     """A traced collective has its group's name, and may have this process's place in the group."""
     if not dist.is_available() or not dist.is_initialized():
         return None

@@ -15,7 +15,7 @@ class Uncacheable(Exception):
 
 
 @contextmanager
-def optional(action: str, strict: bool) -> Iterator[None]:
+def optional(action: str, strict: bool, what: str = "graph") -> Iterator[None]:
     """No fault of the cache ends a job. Under `strict` it is at least not hidden."""
     try:
         yield
@@ -23,6 +23,6 @@ def optional(action: str, strict: bool) -> Iterator[None]:
         raise
     except Exception as error:
         is_fault = not isinstance(error, Uncacheable)
-        log.debug("did not %s a graph: %s", action, error, exc_info=is_fault)
+        log.debug("did not %s a %s: %s", action, what, error, exc_info=is_fault)
         if is_fault and strict:
-            warnings.warn(f"Firesteel could not {action} a graph: {error!r}", stacklevel=1)
+            warnings.warn(f"Firesteel could not {action} a {what}: {error!r}", stacklevel=1)

@@ -15,6 +15,7 @@ from torch.fx import Node
 from firesteel.capture.nodes import is_in_torch
 from firesteel.compat.patching import Original
 from firesteel.reporting.journal import Journal
+from firesteel.reporting.progress import Compile
 from firesteel.reporting.records import GraphBreak, Recompile
 
 _NOISY_LOGGERS = ("torch._dynamo.convert_frame", "torch._guards", "torch._subclasses.fake_tensor")
@@ -25,8 +26,8 @@ _KNOWN_LOGS = re.compile(
 
 
 class Observer:
-    def __init__(self, journal: Journal, code: CodeType) -> None:
-        self._journal, self._code = journal, code
+    def __init__(self, journal: Journal, code: CodeType, progress: Compile) -> None:
+        self._journal, self._code, self._progress = journal, code, progress
         self.failed_call: tuple[Node, Any, Any] | None = None
         self.op_error: BaseException | None = None  # from the last op, run on fake tensors
         self.guard: str | None = None  # why the frame is compiled again
@@ -54,6 +55,7 @@ class Observer:
         if reasons:
             guard = re.sub(r"^\S+/\d+: ", "", reasons[0].partition("\n")[0])
             self.guard = guard.partition("  #")[0].strip()
+            self._progress.why = f"again, for {self.guard}"
         return reasons
 
     def exceeds_limit(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -66,6 +68,13 @@ class Observer:
             code = self._code
             self._journal.record(Recompile(code.co_filename, code.co_firstlineno, self.guard))
         return exceeded, setting
+
+
+def models_in(frame: Any) -> Iterator[torch.nn.Module]:
+    """Those among a frame's arguments. A decorator has its method's first among `*args`."""
+    for value in frame.f_locals.values():
+        values = value[:1] if type(value) is tuple else [value]
+        yield from (each for each in values if issubclass(type(each), torch.nn.Module))
 
 
 def traced_line(stack: Any = None) -> tuple[str, int | None] | None:

@@ -15,6 +15,10 @@ from firesteel.capture.tensors import empty_fake
 from firesteel.compat.patching import Original
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
+_KEYS = {
+    kind.lower(): f"DispatchKeySet({kind}, ADInplaceOrView, Autograd{kind}, Autocast{kind})"
+    for kind in ("CPU", "CUDA")
+}
 _TRACE_LOGS = ("output_graph.__trace_call", "symbolic_convert.__trace_source")
 
 
@@ -40,7 +44,7 @@ def fake_directly(
     is_fixed = context is not None and all(e is DimDynamic.STATIC for e in context.dynamic_sizes)
     if not (is_fixed and _is_plain(tensor)) or converter._get_memo(tensor) is not None:
         return original(converter, mode, tensor, *args, **more)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
         fake: Any = empty_fake(mode, tensor.shape, tensor.stride(), tensor)
     with no_dispatch():
         fake.requires_grad = tensor.requires_grad
@@ -51,21 +55,18 @@ def fake_directly(
 
 
 def _is_plain(tensor: Any) -> bool:
-    if type(tensor) not in (torch.nn.Parameter, torch.Tensor) or tensor.layout != torch.strided:
+    if type(tensor) not in (torch.nn.Parameter, torch.Tensor) or tensor.device.type not in _KEYS:
         return False
-    odd = (
-        tensor.is_nested,
-        tensor.is_quantized,
-        tensor.is_conj(),
-        tensor.is_neg(),
-        tensor._is_view(),
-    )
-    if any(odd) or tensor.is_inference() or not tensor.is_leaf or tensor.grad is not None:
+    # Any wrapper, layout or lazy state shows in the keys, and so does inference mode.
+    if str(torch._C._dispatch_keys(tensor)) != _KEYS[tensor.device.type]:
+        return False
+    if tensor._is_view() or not tensor.is_leaf or tensor.grad is not None:
         return False
     storage = tensor.untyped_storage()
     is_whole = tensor.dim() and not tensor.storage_offset() and storage.nbytes() == tensor.nbytes
     is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor's, and ours
-    return bool(is_whole) and is_alone and tensor.grad_dtype == tensor.dtype
+    is_primal = torch.autograd.forward_ad._current_level < 0
+    return bool(is_whole) and is_alone and is_primal and tensor.grad_dtype == tensor.dtype
 
 
 def name_only_if_logged(original: Original, *args: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
-from torch.utils._mode_utils import no_dispatch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._mode_utils import no_dispatch
 
 from firesteel.compat.private import storage_address
 
@@ -63,6 +63,11 @@ def empty_fake(mode: Any, sizes: Any, strides: Any, like: Any) -> torch.Tensor:
     with no_dispatch(), torch._C.DisableTorchFunction():
         meta = torch.empty_strided(sizes, strides, dtype=like.dtype, device="meta")
         return FakeTensor(mode, meta, like.device)
+
+
+def spelt(sizes: Iterable[Any]) -> list[Any]:
+    """Sizes that can be compared without a guard."""
+    return [size if isinstance(size, int) else size.node.expr for size in sizes]
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -19,6 +19,8 @@ class Scope(Enum):
     OBSERVING = auto()  # the first attempt at a frame
     BLOCKS = auto()  # the same, for our own compiler
     RECORDING = auto()  # while Dynamo traces the first call of a repeated block
+    SIZES = auto()  # the first attempt at a frame that the cache could keep
+    WITNESS = auto()  # the same
     STATIC_RETRY = auto()
     BREAKING_RETRY = auto()
     AUTOGRAD = auto()  # while a graph is traced for any backend that we contain
@@ -292,8 +294,8 @@ PATCHES = (
           "torch._dynamo.variables.higher_order_ops:"
           f"CheckpointHigherOrderVariable._call_function{_CALL}",
           "The same, where each is checkpointed."),
-    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.step",
-          f"{_TRANSLATOR}.step(self)",
+    Patch(Scope.RECORDING, "capture.blocks.recording:Recording.inline",
+          "torch._dynamo.symbolic_convert:InliningInstructionTranslator.inline_call_(self)",
           "No guard says which lists a block looks into, or that a number is only an index."),
     Patch(Scope.RECORDING, "capture.blocks.recording:Recording.has_pending",
           f"{_EFFECTS}.has_pending_mutation_of_attr(self, item, name, ...)",
@@ -313,6 +315,33 @@ PATCHES = (
     Patch(Scope.RECORDING, "capture.blocks.recording:Recording.wrap_symfloat",
           f"{_BUILDER}.wrap_symfloat(self, value)",
           "Under dynamic=True each layer's eps is an input, so no two layers are alike."),
+    Patch(Scope.SIZES, "cache.frames.sizes:SizeMemory.update",
+          "torch._dynamo.pgo:update_automatic_dynamic(tx, name, entry, ...)",
+          "Which sizes have changed is forgotten when the process ends."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.begin",
+          "torch._dynamo.output_graph:OutputGraph.__init__(self, ...)",
+          "What Dynamo has found out about a frame is gone by the time that it returns."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.build_guards",
+          "torch._dynamo.guards:CheckFunctionManager.__init__(self, f_code, output_graph, ...)",
+          "So is its list of guards."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.resume",
+          "torch._dynamo.resume_execution:ContinueExecutionCache.lookup(cls, code, ...)",
+          "The code that goes on after a break does not say how to generate it again."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.make_variable",
+          f"{_VARIABLES}VariableTracker.__init__(self, ...)",
+          "Many functions and classes are read without a guard."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.make_guard",
+          "torch._guards:Source.make_guard(self, fn)",
+          "So is all that the standard library reads of its own globals, such as os.environ."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.call_torch",
+          f"{_VARIABLES}TorchInGraphFunctionVariable.call_function{_CALL}",
+          "A rank, a device's properties and their kin become constants without a guard."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.call_for_constant",
+          f"{_FUNCTIONS}invoke_and_store_as_constant(tx, fn, name, args, kwargs)",
+          "So does the result of a function under assume_constant_result."),
+    Patch(Scope.WITNESS, "cache.frames.witness:Witness.call_builtin",
+          f"{_VARIABLES}BuiltinVariable.call_function{_CALL}",
+          "So do id() and hash(), which are never the same again."),
     Patch(Scope.AUTOGRAD, "capture.aot:keep_gradient_dense",
           f"{_AOT}.schemas:MemoryFormatMeta.from_tensor(t[, force_use_memory_format])",
           "A gradient is copied to its result's strides, which loses elements where those overlap.",

@@ -39,6 +39,16 @@ def install(scope: Scope, *receiver: Any) -> None:
     _wrappers(scope, receiver)
 
 
+def is_whole(scope: Scope) -> bool:
+    """For rows that are safe only together. It warns of each that this torch has no place for."""
+    lacks = [
+        lack for each in PATCHES if each.scope is scope and each.is_needed if (lack := misfit(each))
+    ]
+    for lack in lacks:
+        warn_of_missing(lack)
+    return not lacks
+
+
 def is_any_applied() -> bool:
     return bool(_active.get(None))
 
@@ -116,12 +126,16 @@ def _wrappers(scope: Scope, receiver: tuple[Any, ...]) -> dict[Patch, Original]:
 
 
 def _locate(patch: Patch) -> tuple[Any, str, Any]:
-    """The module or class, the name in it, and the function, without any `staticmethod`."""
+    """The module or class, the name in it, and the function, without any decorator."""
     module, _, path = patch.name.partition(":")
     inner, _, attribute = path.rpartition(".")
     owner = resolve_name(f"{module}:{inner}")
     found = vars(owner)[attribute]
-    return owner, attribute, found.__func__ if isinstance(found, staticmethod) else found
+    return (
+        owner,
+        attribute,
+        found.__func__ if isinstance(found, staticmethod | classmethod) else found,
+    )
 
 
 def _switch(name: str, original: Original) -> Any:

@@ -8,7 +8,7 @@ inside `.backward()`. So each call leaves its inputs on its autograd node until 
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -18,10 +18,10 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd.graph import get_gradient_edge, increment_version
 
 from firesteel.capture.effects import is_only_a_statistic
-from firesteel.capture.nodes import call_block, example_of, placeholders_of, results_of
+from firesteel.capture.nodes import placeholders_of
 from firesteel.capture.tensors import is_plain, tensors_in
+from firesteel.contain.captured import Captured
 from firesteel.contain.errors import OUT_OF_MEMORY
-from firesteel.contain.faults import Captured
 from firesteel.contain.snapshot import (
     RandomState,
     Snapshot,
@@ -199,25 +199,8 @@ class EagerBackward:
             return self._replay(call, gradients) or found
         return found
 
-    def _find_steps_behind(self, positions: tuple[int, ...]) -> tuple[set[Any], set[int]]:
-        """The autograd nodes and the inputs behind some results, read off Dynamo's fakes."""
-        graph = self._graph.module.graph
-        examples = [example_of(node) for node in placeholders_of(graph)]
-        held = graph.find_nodes(op="get_attr")
-        if any(user.target is not call_block for node in held for user in node.users):
-            return {graph}, set(self._sources.values())  # A subgraph's fakes may hide a link.
-        inputs = {_edge(examples[index]): index for index in self._sources.values()}
-        results = [example_of(node) for node in results_of(graph)]
-        edges = [_edge(self._slots[position].pick(results)) for position in positions]
-        steps, reached = set(), set()
-        while edges:
-            edge = edges.pop()
-            if edge in inputs:
-                reached.add(inputs[edge])
-            elif edge[0] is not None and edge[0] not in steps:
-                steps.add(edge[0])
-                edges += edge[0].next_functions
-        return steps, reached
+    def _find_steps_behind(self, positions: tuple[int, ...]) -> tuple[set[int], set[int]]:
+        return self._graph.history.behind(astuple(self._slots[each]) for each in positions)
 
     def _inputs_of(self, call: PastCall) -> list[Any] | None:
         """The inputs as the call saw them, if they can still be had."""

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._dynamo.eval_frame import innermost_fn
 from torch.autograd import forward_ad
 
-from firesteel.capture.nodes import GraphFunction, example_of, placeholders_of, whole_graph
-from firesteel.capture.tensors import storage_of
+from firesteel.capture.nodes import GraphFunction
 from firesteel.compat.patching import warn_of_missing
 from firesteel.contain.backward import EagerBackward
+from firesteel.contain.captured import Captured
 from firesteel.contain.errors import OUT_OF_MEMORY, must_pass
-from firesteel.contain.faults import Captured, Fault, Reporter, error_text
+from firesteel.contain.faults import Fault, Reporter, error_text
 from firesteel.contain.fitting import first_misfit
 from firesteel.contain.signals import passing_signals
 from firesteel.contain.snapshot import Snapshot, has_saving_hooks, is_affordable
@@ -25,17 +25,20 @@ from firesteel.semantics.shared_memory import are_apart, overlapping
 Mend = Callable[[Exception, Sequence[Any]], GraphFunction | None]
 
 
+class Compiled(NamedTuple):
+    run: GraphFunction
+    evict: Callable[[], None] = lambda: None  # drops what a cache has kept of it
+    ticket: Any = None  # by which a stored frame finds it in the cache
+
+
 class GuardedCall:
-    def __init__(
-        self, graph: Captured, compiled: GraphFunction, reporter: Reporter, mend: Mend
-    ) -> None:
-        self.graph = graph
+    def __init__(self, graph: Captured, compiled: Compiled, reporter: Reporter, mend: Mend) -> None:
+        self.graph, self.ticket = graph, compiled.ticket
         # Dynamo switches itself off around `run`, and to do so again costs microseconds.
-        self._compiled = innermost_fn(compiled)
+        self._compiled = innermost_fn(compiled.run)
         self._reporter, self._mend = reporter, mend
         self._written, self._repeatable = graph.effects.written, graph.effects.is_repeatable
-        inputs = placeholders_of(graph.module.graph) if self._written else ()
-        self._stored = [storage_of(example_of(node)) is not None for node in inputs]
+        self._stored = graph.have_memory if self._written else []
         self._stored_count = sum(self._stored)
         self._backward: EagerBackward | None = None
         # While this is set, it takes the place of the usual call.
@@ -73,7 +76,7 @@ class GuardedCall:
     @passing_signals()
     def _run_first(self, *inputs: Any) -> Sequence[Any]:
         """Nearly every fault shows at once, so this call keeps a way back."""
-        if misfit := first_misfit(placeholders_of(self.graph.module.graph), inputs):
+        if misfit := first_misfit(self.graph.kinds, inputs):
             self._give_up("capture", TypeError(misfit))
             return self._run_eagerly(*inputs)
         self._detour = None
@@ -110,7 +113,8 @@ class GuardedCall:
     def _can_go_back(self, error: Exception, snapshot: Snapshot | None) -> bool:
         if must_pass(error, self._reporter) or isinstance(error, OUT_OF_MEMORY):
             return False
-        if self._reporter.is_own and self.graph.effects.has_custom_ops:
+        is_certain = isinstance(error, CompilerError)
+        if self._reporter.is_own and self.graph.effects.has_custom_ops and not is_certain:
             return False  # Our own faults were mended below, so the error is that of the user's op.
         return self._repeatable and (snapshot is not None or not self._written)
 
@@ -138,7 +142,7 @@ class GuardedCall:
 
     def _give_up(self, stage: str, error: Exception) -> None:
         outcome = "The graph that begins there now runs in eager mode."
-        self._reporter.report(Fault(stage, error, whole_graph(self.graph.module), outcome))
+        self._reporter.report(Fault(stage, error, self.graph.beginning, outcome))
         self._detour = self._run_eagerly
 
     def _run_eagerly_unless_checkpointed(self, *inputs: Any) -> Sequence[Any]:
@@ -148,7 +152,7 @@ class GuardedCall:
         return self._run_eagerly(*inputs)
 
     def _run_aside(self, inputs: Sequence[Any], rule: EagerRule) -> Sequence[Any]:
-        rule.fire(self._reporter.journal, *whole_graph(self.graph.module))
+        rule.fire(self._reporter.journal, *self.graph.beginning)
         return self._run_eagerly(*inputs)
 
     def _run_eagerly(self, *inputs: Any) -> Sequence[Any]:

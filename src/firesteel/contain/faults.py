@@ -4,15 +4,11 @@ import re
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 from torch.fx import GraphModule
 
-from firesteel.capture.eager import function_of
-from firesteel.capture.effects import effects_of
-from firesteel.capture.modes import Modes
-from firesteel.capture.nodes import GraphFunction
+from firesteel.contain.captured import Captured
 from firesteel.diagnose.catalogue import cause_of
 from firesteel.ir.origin import CompilerError, Origin
 from firesteel.reporting.journal import Journal
@@ -42,23 +38,13 @@ class Fault:
     inputs: Sequence[Any] = ()
 
 
-class Captured:
-    """A graph from Dynamo, and the modes in which it was captured."""
-
-    def __init__(self, module: GraphModule) -> None:
-        self.module, self.modes, self.effects = module, Modes.current(), effects_of(module)
-
-    @cached_property
-    def eager(self) -> GraphFunction:
-        return function_of(self.module)
-
-
 @dataclass(frozen=True)
 class Reporter:
     backend: str
     settings: Settings
     journal: Journal = field(repr=False)
     keep: Callable[["Reporter", Fault], bool]  # saves it for `firesteel minify`, if it can
+    restore: Callable[..., Any] = field(repr=False)  # a graph of a stored frame, from its ticket
     captured: Captured | None = field(default=None, repr=False)  # the source of an ATen graph
 
     @property

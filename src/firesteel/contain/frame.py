@@ -5,6 +5,7 @@ call, then without our patches. Failing that it runs as Python, and what it call
 """
 
 import inspect
+import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -20,10 +21,12 @@ from torch._dynamo import exc, trace_rules
 from torch._dynamo.convert_frame import ConvertFrameAssert, compile_lock
 from torch._dynamo.decorators import _nonrecursive_disable_wrapper_code
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from firesteel.cache.uncacheable import optional
 from firesteel.capture.blocks.reuse import Reuse
 from firesteel.capture.nodes import op_name, users_line
-from firesteel.capture.observer import Observer, quietly
+from firesteel.capture.observer import Observer, models_in, quietly
 from firesteel.capture.speedups import collecting_rarely
 from firesteel.compat import patching
 from firesteel.compat.patches import RELEASE, Scope
@@ -63,6 +66,8 @@ class History:
     is_given_up: bool = False
     is_checkpointed: bool = False
     guards: list[tuple[object, Any]] = field(default_factory=list)  # whose, and a weak reference
+    stored: set[str] = field(default_factory=set)  # the keys of what was loaded or saved
+    sizes: dict[str, Any] = field(default_factory=dict)  # as earlier runs have seen them
 
 
 class FrameHook:
@@ -91,7 +96,16 @@ class FrameHook:
                 return attempt()
             history = state.setdefault("firesteel", History())
             fullgraph = isinstance(getattr(callback, _INNER), ConvertFrameAssert)
-            recovery = FrameRecovery(attempt, frame.f_code, history, fullgraph, reporter)
+            recovery = FrameRecovery(
+                attempt,
+                frame,
+                history,
+                fullgraph,
+                reporter,
+                callback.hooks,
+                state,
+                cache_entry is None,
+            )
             return _in_first_fit_order(recovery.convert(), history, backend)
 
         return convert_contained
@@ -132,37 +146,81 @@ def _in_first_fit_order(result: Any, history: History, backend: Any) -> ConvertF
 @dataclass
 class FrameRecovery:
     attempt: Callable[[], ConvertFrameReturn]
-    code: CodeType
+    frame: Any
     history: History
     fullgraph: bool
     reporter: Reporter
+    # What Dynamo needs, besides, to take code that it has not just made.
+    hooks: Any
+    state: dict[str, Any]
+    is_first: bool
+
+    @property
+    def code(self) -> CodeType:
+        return self.frame.f_code
 
     def convert(self) -> ConvertFrameReturn:
         if self.history.is_given_up:
             return self._as_python()
-        journal = self.reporter.journal
-        observer, reuse = Observer(journal, self.code), Reuse(journal)
+        journal, code = self.reporter.journal, self.code
+        place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
         with (
             passing_signals(),
             compile_lock,
             journal.timed("capture"),
+            journal.progress.compiling(f"{self._name()} ({place})", "first call") as progress,
             quietly(),
             collecting_rarely(),
             patching.applied(Scope.CAPTURE),
+        ):
+            restart = self._restart()
+            if restart and (loaded := restart.load(self.hooks, self.state, self.is_first)):
+                return loaded
+            return self._trace(Observer(journal, code, progress), restart)
+
+    def _trace(self, observer: Observer, restart: Any) -> ConvertFrameReturn:
+        journal = self.reporter.journal
+        reuse, failure = Reuse(journal), None
+        has_blocks = self.reporter.is_own and patching.is_whole(Scope.RECORDING)
+        with (
             patching.applied(Scope.BREAKS, journal),
             nullcontext() if self.fullgraph else patching.applied(Scope.OPTIONAL_BREAKS, journal),
         ):
-            blocks = (
-                patching.applied(Scope.BLOCKS, reuse) if self.reporter.is_own else nullcontext()
-            )
-            with patching.applied(Scope.OBSERVING, observer), blocks:
+            with (
+                patching.applied(Scope.OBSERVING, observer),
+                patching.applied(Scope.BLOCKS, reuse) if has_blocks else nullcontext(),
+                restart.watching() if restart else nullcontext(),
+            ):
                 try:
-                    result, failure = self.attempt(), None
+                    result = self.attempt()
                 except Exception as error:
                     failure = error
             if failure is not None:
                 return self._recover(failure, observer, reuse.has_recorded)
-        return result if observer.limit is None else self._at_limit(result, observer)
+        if observer.limit is not None:
+            return self._at_limit(result, observer)
+        if restart:
+            restart.save(result)
+        return result
+
+    def _restart(self) -> Any:
+        """None for a frame that Dynamo will pass over, or that no cache is for."""
+        is_off = torch._dynamo.config.disable or is_in_torch_dispatch_mode(
+            include_infra_modes=False
+        )
+        if self.reporter.is_own and not is_off and patching.is_whole(Scope.WITNESS):
+            with optional("look up", self.reporter.settings.strict, "frame"):
+                # Imported here, so that a torch that has moved what this needs only misses.
+                from firesteel.contain.restart import Restart
+
+                return Restart(self.frame, self.fullgraph, self.reporter, self.history)
+        return None
+
+    def _name(self) -> str:
+        """A model's class says more than the name of a decorator around its `forward`."""
+        model = next(models_in(self.frame), None)
+        name = getattr(self.code, "co_qualname", self.code.co_name)
+        return name if model is None else type(model).__name__
 
     def _at_limit(self, result: ConvertFrameReturn, observer: Observer) -> ConvertFrameReturn:
         origin = Origin("", self.code.co_name, self.code.co_filename, self.code.co_firstlineno)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._dynamo.exc import exceptions_allowed_to_be_fallback
@@ -15,9 +15,10 @@ from firesteel.capture.blocks.body import outline_first_calls
 from firesteel.capture.blocks.calls import inline_blocks
 from firesteel.capture.eager import function_of
 from firesteel.capture.nodes import GraphFunction, bodies_in, op_name, origin_of, whole_graph
-from firesteel.contain.call import GuardedCall
+from firesteel.contain.call import Compiled, GuardedCall
+from firesteel.contain.captured import Captured
 from firesteel.contain.errors import must_pass
-from firesteel.contain.faults import COMPILED_ANEW, Captured, Fault, Reporter, error_text
+from firesteel.contain.faults import COMPILED_ANEW, Fault, Reporter, error_text
 from firesteel.contain.fitting import with_traced_strides
 from firesteel.contain.search import smallest_failures
 from firesteel.contain.snapshot import copies_of, like_in_autograd, without_trace
@@ -40,11 +41,6 @@ _HOPELESS = 5
 _UNTRACEABLE = exceptions_allowed_to_be_fallback
 
 Test = Callable[[Piece, GraphFunction], object]  # raises if the compiled piece is no good
-
-
-class Compiled(NamedTuple):
-    run: GraphFunction
-    evict: Callable[[], None] = lambda: None  # drops what a cache has kept of it
 
 
 @dataclass(frozen=True)
@@ -99,7 +95,7 @@ class GraphRecovery:
             inline_blocks(module)  # A fault costs an op, and not its whole block.
             return self._split(Splitter(module), fault, lambda piece, run: None, None)
         mend = partial(self._mend, module, compiled.evict)
-        return GuardedCall(graph, compiled.run, self.reporter, mend).run
+        return GuardedCall(graph, compiled, self.reporter, mend).run
 
     def _mend(
         self, module: GraphModule, evict: Callable[[], None], error: Exception, inputs: Any

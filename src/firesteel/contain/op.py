@@ -1,5 +1,6 @@
 """Recovery from a fault in our own stages: the op to blame becomes a call to ATen."""
 
+import os
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
@@ -42,6 +43,7 @@ from firesteel.driver.dump import Dump
 from firesteel.driver.pipeline import Pipeline
 from firesteel.ir.origin import CompilerError, Origin
 from firesteel.reporting.records import GraphRecord
+from firesteel.reporting.summary import place
 from firesteel.targets.target import Run
 
 # After this many separate faults in one graph, something other than its ops is broken.
@@ -87,7 +89,14 @@ class GuardedArtifact:
         self._blamed: list[tuple[Origin, ...]] = []
         self._state = State.FIRST_CALL
         self._untried: Artifact | None = None  # It holds every kernel's source, so not for long.
-        with passing_signals():  # A backward graph is compiled outside any frame's capture.
+        # A backward graph is compiled outside any frame's capture.
+        places = (
+            (place(e.file, e.line) for e in reporter.captured.beginning)
+            if reporter.captured
+            else ()
+        )
+        what = " from ".join([f"the {role} pass", *map(os.path.basename, places)])
+        with passing_signals(), reporter.journal.progress.compiling(what, "first call"):
             self._start(cached)
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:

@@ -1,7 +1,7 @@
 """Running one of Dynamo's graphs as a sequence of pieces, some compiled and some not."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +10,9 @@ import torch
 from torch._guards import TracingContext, tracing
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.node import map_aggregate
 
 from firesteel.capture.aot import fake_mode_of
-from firesteel.capture.eager import function_of
 from firesteel.capture.modes import Modes
 from firesteel.capture.nodes import (
     GraphFunction,
@@ -26,6 +26,7 @@ from firesteel.capture.nodes import (
     placeholders_of,
     results_of,
 )
+from firesteel.contain.captured import Captured
 from firesteel.contain.fitting import FittedPiece
 
 CompileGraph = Callable[[GraphModule, Sequence[Any]], GraphFunction]
@@ -144,7 +145,9 @@ class Splitter:
         }
         conditions = [] if enforced is None else self.guards()[enforced:]
         fitted = {p: FittedPiece(p.module, run, conditions).run for p, run in compiled.items()}
-        steps = [(piece, fitted.get(piece) or function_of(piece.module)) for piece in pieces]
+        steps = [
+            (piece, fitted.get(piece) or Captured(piece.module).run_eagerly) for piece in pieces
+        ]
         return _Sequence(self.module, steps).run
 
 
@@ -215,22 +218,31 @@ def _find_regions(ops: Sequence[Node], grad: bool) -> list[Region]:
 
 
 class _Sequence:
+    """It knows values by their nodes' names, so that it can be stored."""
+
     def __init__(self, module: GraphModule, steps: Sequence[tuple[Piece, GraphFunction]]) -> None:
-        self._inputs = placeholders_of(module.graph)
-        self._results = results_of(module.graph)
+        def names(nodes: Iterable[Node]) -> list[str]:
+            return [node.name for node in nodes]
+
+        self._inputs = names(placeholders_of(module.graph))
+        self._results = map_arg(results_of(module.graph), lambda node: _Named(node.name))
         needed_later = set(module.graph.output_node().all_input_nodes)
         held = [node for node in needed_later if node.op == "get_attr"]
-        self._constants = {node: operator.attrgetter(str(node.target))(module) for node in held}
-        self._steps: list[tuple[Piece, GraphFunction, list[Node]]] = []
+        self._constants = {n.name: operator.attrgetter(str(n.target))(module) for n in held}
+        self._steps: list[tuple[GraphFunction, list[str], list[str], list[str]]] = []
         for piece, run in reversed(steps):
-            finished = [node for node in piece.inputs if node not in needed_later]
-            self._steps.insert(0, (piece, run, finished))
+            finished = (node for node in piece.inputs if node not in needed_later)
+            self._steps.insert(0, (run, names(piece.inputs), names(piece.outputs), names(finished)))
             needed_later.update(piece.inputs)
 
     def run(self, *arguments: Any) -> Sequence[Any]:
         values = dict(zip(self._inputs, arguments, strict=True)) | self._constants
-        for piece, run, finished in self._steps:
-            values.update(zip(piece.outputs, run(*map(values.get, piece.inputs)), strict=True))
-            for node in finished:
-                del values[node]
-        return map_arg(self._results, values.__getitem__)
+        for run, inputs, outputs, finished in self._steps:
+            values.update(zip(outputs, run(*map(values.get, inputs)), strict=True))
+            for name in finished:
+                del values[name]
+        return map_aggregate(self._results, lambda e: values[e] if type(e) is _Named else e)
+
+
+class _Named(str):
+    pass

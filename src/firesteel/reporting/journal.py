@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
+from firesteel.reporting.progress import Progress
 from firesteel.reporting.records import GraphRecord, Record, Records, Time
 
 Sink = Callable[[Hashable, Record], None]
@@ -14,6 +15,7 @@ Sink = Callable[[Hashable, Record], None]
 class Journal:
     def __init__(self) -> None:
         self.sinks: list[Sink] = []  # each gets every new record whole, with its key
+        self.progress = Progress()
         self._records: dict[Hashable, Record] = {}
         self._lock = threading.RLock()
         self._thread = threading.local()  # `counted`: the seconds that this thread has recorded
@@ -26,6 +28,7 @@ class Journal:
         Kernels' sources go to the sinks alone: a long job would hold megabytes of them for ever.
         """
         place = type(record), object() if key is None else key
+        getattr(self._thread, "watched", []).append((key, record))
         with self._lock:
             kept, earlier = record, self._records.get(place)
             if isinstance(record, GraphRecord):
@@ -49,6 +52,15 @@ class Journal:
             yield
         finally:
             self.record(Time(stage, max(0.0, perf_counter() - self._counted() - start)), stage)
+
+    @contextmanager
+    def watched(self, records: list[tuple[Hashable, Record]]) -> Iterator[None]:
+        """Add all that this thread records meanwhile, with its key, even if it is no news."""
+        self._thread.watched = records
+        try:
+            yield
+        finally:
+            vars(self._thread).pop("watched", None)
 
     def snapshot(self) -> Records:
         with self._lock:

@@ -1,7 +1,7 @@
 """Corrections for objects that exist before a call, which Dynamo copies and later writes back.
 
-That is right only while guards hold all that the copy assumed. Each public function is a row of
-`compat/patches.py`. A *source* is Dynamo's path from the frame to an object.
+That is right only while guards hold all that the copy assumed. Each function that takes an
+`original` is a row of `compat/patches.py`. A *source* is Dynamo's path from the frame to an object.
 """
 
 import copy
@@ -185,9 +185,9 @@ def _guard_apart(sources: Sequence[Any]) -> None:
 
 def _guard(condition: str, sources: Sequence[Any]) -> None:
     """`condition` is Python, with a field for each source. It is checked after all other guards."""
+    install_guard(sources[0].make_guard(partial(PYTHON_CONDITION, text=condition, sources=sources)))
 
-    def python_condition(builder: Any, _guard: Any) -> None:
-        code = condition.format(*(builder.arg_ref(source.name) for source in sources))
-        builder.add_python_lambda_leaf_guard_to_root([code], [code])
 
-    install_guard(sources[0].make_guard(python_condition))
+def PYTHON_CONDITION(builder: Any, _guard: Any, text: str, sources: Sequence[Any]) -> None:
+    code = text.format(*(builder.arg_ref(source.name) for source in sources))
+    builder.add_python_lambda_leaf_guard_to_root([code], [code])

@@ -1,6 +1,7 @@
 """Dynamo writes what a `__torch_function__` does into the graph, so it must not act on it again."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,18 +18,22 @@ def without_overrides(graph: GraphFunction, inputs: Sequence[Any]) -> GraphFunct
     has_modes = bool(torch_function_mode_stack_state_mgr.stack)  # Dynamo has put them aside here.
     if not has_modes and not any(map(_overrides, tensors_in(inputs))):
         return graph
+    return _WithoutOverrides(graph).run
 
-    def run(*inputs: Any) -> Sequence[Any]:
+
+@dataclass
+class _WithoutOverrides:
+    graph: GraphFunction
+
+    def run(self, *inputs: Any) -> Sequence[Any]:
         # They are taken off, and not disabled, since a custom op may have modes of its own.
         modes = get_torch_function_mode_stack()
         set_torch_function_mode_stack([])
         try:
             with torch._C.DisableTorchFunctionSubclass():
-                return graph(*inputs)
+                return self.graph(*inputs)
         finally:
             set_torch_function_mode_stack(modes)
-
-    return run
 
 
 def leave_first_call_unwatched(original: Original, watcher: Any) -> None:

@@ -21,7 +21,6 @@ from torch.fx.experimental.proxy_tensor import (
 )
 
 from firesteel.capture.blocks.results import FakeResults
-from firesteel.capture.blocks.variables import spelt
 from firesteel.capture.effects import written_inputs
 from firesteel.capture.nodes import (
     block_calls,
@@ -34,7 +33,7 @@ from firesteel.capture.nodes import (
     placeholders_of,
     results_of,
 )
-from firesteel.capture.tensors import empty_fake, storage_of
+from firesteel.capture.tensors import empty_fake, spelt, storage_of
 
 aten = torch.ops.aten
 TraceBody = Callable[[GraphModule], tuple[dict[str, GraphModule], Any]]

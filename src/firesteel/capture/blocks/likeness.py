@@ -26,6 +26,9 @@ class Likeness:
     guards: Sequence[Guard]
     _manager: Any = field(default=None, init=False)  # It checks a tuple of the one object.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Likeness, (self.root, self.guards)
+
     def build(self, code: Any, output: Any) -> None:
         tree, scopes = GuardManagerWrapper(), (output.local_scope, output.global_scope)
         owner: Any = SimpleNamespace(output_graph=output)

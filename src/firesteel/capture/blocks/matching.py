@@ -21,9 +21,9 @@ from firesteel.capture.blocks.variables import (
     is_mutable_container,
     layout_of,
     parts_of,
-    spelt,
 )
 from firesteel.capture.nodes import example_of
+from firesteel.capture.tensors import spelt
 
 
 class Match:

@@ -8,6 +8,7 @@ import dis
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -118,7 +119,14 @@ class Recording:
             each.__class__ = ConstantVariable
         return free
 
-    def step(self, original: Original, tx: Any) -> Any:
+    def inline(self, original: Original, tx: Any) -> Variable:
+        tx.step = partial(self._step, type(tx).step, tx)
+        try:
+            return original(tx)
+        finally:
+            del tx.step
+
+    def _step(self, original: Original, tx: Any) -> Any:
         if tx.instruction_pointer is None:
             return original(tx)
         instruction, before = tx.instructions[tx.instruction_pointer], [*tx.stack]

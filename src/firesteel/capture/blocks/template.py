@@ -193,7 +193,7 @@ class Template:
                 tensors.append(value.proxy.node)
             elif type(value) in _SEQUENCES:
                 waiting += value.items
-            elif type(value) is ConstDictVariable and value.user_cls is dict:
+            elif type(value) is ConstDictVariable and value.python_type() is dict:
                 waiting += [part for key, item in value.items.items() for part in (key.vt, item)]
             elif not is_a(value, (ConstantVariable, SymNodeVariable, DeletedVariable)):
                 raise Unlike(f"it makes a {value.python_type_name()} that outlives it")

@@ -136,8 +136,3 @@ def layout_of(fake: Any) -> tuple[Any, ...]:
         raise Unlike("it takes a tensor that is sparse, or of a subclass")
     flags = fake.requires_grad, fake.is_leaf, fake.is_inference(), fake.is_conj(), fake.is_neg()
     return fake.dtype, fake.device, flags, tuple(fake.shape), fake.stride()
-
-
-def spelt(sizes: Iterable[Any]) -> list[Any]:
-    """Sizes that can be compared without a guard."""
-    return [size if isinstance(size, int) else size.node.expr for size in sizes]

@@ -1,0 +1,51 @@
+"""An fx graph as plain data, without its fakes: enough to run it in eager mode."""
+
+from typing import Any, NamedTuple
+
+from torch._subclasses.fake_tensor import is_fake
+from torch.fx import Graph, GraphModule, map_arg
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.node import map_aggregate
+
+from firesteel.cache.uncacheable import Uncacheable
+
+
+class _Value:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class _Row(NamedTuple):
+    op: str
+    target: Any
+    arguments: Any
+    name: str
+    last_line: str  # of the user's stack, which tells an `assert` from what it is traced as
+
+
+def reduced(module: GraphModule) -> tuple[Any, ...]:
+    """For pickle."""
+    rows, bodies = [], {}
+    for node in module.graph.nodes:
+        arguments = map_arg((node.args, node.kwargs), lambda each: _Value(each.name))
+        _, start, line = (node.meta.get("stack_trace") or "").rpartition('File "')
+        rows.append(_Row(node.op, node.target, arguments, node.name, start + line))
+        if node.op in ("get_attr", "call_module"):
+            bodies[node.target] = getattr(module, str(node.target), None)
+            is_constant = "val" in node.meta and not is_fake(
+                bodies[node.target]
+            )  # of an ATen graph
+            if not (is_constant or isinstance(bodies[node.target], GraphModule)):
+                raise Uncacheable(f"the graph holds {node.target} itself")
+    return _module_of, (rows, bodies)
+
+
+def _module_of(rows: list[_Row], bodies: dict[str, GraphModule]) -> GraphModule:
+    graph, nodes = Graph(), dict[str, Any]()
+    for row in rows:
+        args, kwargs = map_aggregate(
+            row.arguments, lambda e: nodes[e.name] if type(e) is _Value else e
+        )
+        nodes[row.name] = graph.create_node(row.op, row.target, args, kwargs, row.name)
+        nodes[row.name].meta["stack_trace"] = row.last_line
+    return _LazyGraphModule(bodies, graph)
