@@ -66,6 +66,17 @@ def test_a_dict_that_gains_a_key_has_another_text(compile):
     return [describe(torch.ones(2), table) for table in ({}, {"a": 1})]
 
 
+@matches_eager(needs=until((2, 15), "guard_missing_key"))
+def test_a_key_that_raised_an_error_may_be_there_later(compile):
+    def shift(x, table):
+        try:
+            return x + table["shift"]
+        except KeyError:
+            return x * 2
+
+    return [compile(shift)(torch.ones(2), table) for table in ({}, {"shift": 5})]
+
+
 @matches_eager(needs=["guard_any_alias"])
 def test_an_argument_that_was_a_global_may_be_another_list_later(compile):
     def grow(x, items):

@@ -87,6 +87,7 @@ class Ticket:
         )
         if variant is None or not variant.has_same_ops or not (data := cache.get(variant.key)):
             raise Uncacheable("one of its graphs is not in the cache")
+        log.debug("loaded a graph")
         known = [each for each in held_in(tensors) if not is_code(each)]
         meshes = [next(e for e in known if mesh_facts(e) == facts) for facts in self.meshes]
         return pickling.loads(data, pickling.MovedFiles(files, self.lines), meshes)

@@ -46,7 +46,8 @@ def compile_with_autograd(
     for kind in TARGETS.keys() & {tensor.device.type for tensor in tensors_in(example_inputs)}:
         warm_up(TARGETS[kind].builder)
     counters["aot_autograd"]["total"] += 1
-    trace_blocks(module, _aten_graphs)
+    if isinstance(module, GraphModule):  # Compiled autograd gives a wrapper around one.
+        trace_blocks(module, _aten_graphs)
     try:
         return _trace(module, example_inputs, compile_aten)
     except UnusedResult:

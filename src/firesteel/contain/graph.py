@@ -53,14 +53,18 @@ class GraphRecovery:
 
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
         guard_held_tensors(module)
-        return without_overrides(self._compile_by_the_rules(module, inputs), inputs)
+        outline_first_calls(module)
+        reused = [(body.meta["block"], len(calls)) for body, calls in bodies_in(module).items()]
+        compiled = self._compile_by_the_rules(module, inputs)
+        for block, calls in reused:  # Until now, Dynamo might have started again.
+            block.note_reuse(self.reporter.journal, calls)
+        return without_overrides(compiled, inputs)
 
     def _compile_by_the_rules(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
         journal = self.reporter.journal
         if torch._C._are_functorch_transforms_active():
             EagerRule.FUNCTORCH.fire(journal, *whole_graph(module))
             return function_of(module)
-        outline_first_calls(module)
         for part in (module, *bodies_in(module)):
             keep_eager_strides(part)
         drop_idle_masks(module)

@@ -28,7 +28,6 @@ def settle_blocks(module: GraphModule, inputs: Sequence[Any], journal: Journal) 
     if not block_calls(module):
         return
     for body, calls in bodies_in(module).items():
-        body.meta["block"].note_reuse(journal, len(calls))
         _drop_unused_results(module, body, calls)
     general = next(_reasons_in_graph(module, inputs), None)
     written, returned = written_storages(module), set(module.graph.output_node().all_input_nodes)

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Proxy
+from torch.fx import Proxy, map_arg
 from torch.utils._pytree import tree_leaves
 
 from firesteel.capture.effects import is_custom_op
-from firesteel.capture.nodes import example_of, is_in_torch
+from firesteel.capture.nodes import call_block, calls_of, example_of, is_in_torch
 from firesteel.semantics.aten_ops import op_behind, ops_named, takes
 
 _MATCHES = ("CHECK_EXC_MATCH", "JUMP_IF_NOT_EXC_MATCH")
@@ -70,6 +70,10 @@ def _classes(dotted_name: str, tx: Any) -> tuple[type, ...]:
 
 def _checks(target: Any, arguments: Sequence[Any]) -> bool:
     """Whether an op can fail on the values of its tensors."""
+    if target is call_block:
+        graph = arguments[0].tracer.output_graph
+        ops = calls_of(graph.nn_modules[arguments[0].node.target].graph)
+        return any(_checks(each.target, map_arg(each.args, Proxy)) for each in ops)
     if (op := op_behind(target)) in _CHECK_INTEGERS:
         operands = [example_of(a.node) for a in tree_leaves(arguments[1:2]) if isinstance(a, Proxy)]
         return any(torch.is_tensor(value) and not value.is_floating_point() for value in operands)

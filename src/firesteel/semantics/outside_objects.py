@@ -85,6 +85,12 @@ def guard_constant_dict(original: Original, mapping: Any) -> Any:
     return constant
 
 
+def guard_missing_key(original: Original, mapping: Any, tx: Any, key: Any) -> Any:
+    if key not in mapping:
+        mapping.install_dict_contains_guard(tx, [key])
+    return original(mapping, tx, key)
+
+
 def write_back_whole(original: Original, effects: Any, variable: Any, *args: Any) -> Any:
     if isinstance(variable, SetVariable):
         variable.should_reconstruct_all = True

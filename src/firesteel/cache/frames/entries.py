@@ -106,9 +106,12 @@ class FrameSlot:
         return index.sizes if index.run != self._run else {}
 
     def keys(self, is_first: bool) -> list[str]:
-        """After a reset, as in a cold start, a frame's first code is for the sizes that it has."""
+        """The newest is the most general. But a reset forgets which sizes changed, so this run's
+        own come as they came before."""
         variants = self._index().variants
-        return [e.key for e in variants if not (is_first and e.is_symbolic and e.run == self._run)]
+        own = [each for each in reversed(variants) if each.run == self._run]
+        earlier = [each.key for each in variants if each.run != self._run]
+        return earlier + [each.key for each in own if not (is_first and each.is_symbolic)]
 
     def load(
         self, key: str, restore: Callable[[Findings, Any, Any], Any], hooks: Any, state: Any
@@ -184,6 +187,7 @@ class FrameSlot:
             raise Changed("torch's settings, or the code behind an op, have changed")
         loader = storing.Loader(entry.product, *known, entry.own_globals, files)
         product: Product = loader.load()
+        convert_frame.input_codes.add(frame.f_code)  # by which a reset finds it
         if product.code is None or product.guards is None:
             strategy = FrameExecStrategy(
                 *map(type(FrameExecStrategy().cur_action), product.strategy)
@@ -201,7 +205,6 @@ class FrameSlot:
             raise Changed(f"it fails the guard {verdict.verbose_code_parts[:1]}")
         orig_code_map[product.code] = frame.f_code
         convert_frame.output_codes.add(product.code)
-        convert_frame.input_codes.add(frame.f_code)  # by which a reset finds it
         guarded = GuardedCode(
             product.code, checker.guard_manager, number, f"Torch-Compiled Region: {number}"
         )

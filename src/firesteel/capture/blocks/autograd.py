@@ -108,18 +108,19 @@ class TracedBody:
         """Backward comes to take the inputs and results that it needs, sizes, the gradients of the
         results, and then the rest of what is saved."""
         shared = [*placeholders_of(self.forward.graph), *results]
-        taken = {node.name: node for node in placeholders_of(backward.graph)}
-        pairs = [(node, taken.pop(node.name)) for node in dict.fromkeys(saved)]
+        taken = placeholders_of(backward.graph)  # sizes, saved tensors, and then gradients
+        in_order = sorted(saved, key=lambda node: torch.is_tensor(example_of(node)))
+        pairs, gradients_in = list(zip(in_order, taken, strict=False)), taken[len(saved) :]
         outside = [pair for pair in pairs if pair[0] in shared]
         sizes = [p for p in pairs if p[0] not in shared and not torch.is_tensor(example_of(p[0]))]
         own = [pair for pair in pairs if pair not in outside and pair not in sizes]
         self.needed = [shared.index(node) for node, _ in outside]
         self._sizes = [node for node, _ in sizes]
-        self.tangents = [example_of(node) for node in taken.values()]
+        self.tangents = [example_of(node) for node in gradients_in]
         self.forward.graph.output_node().args = ((*results, *self._sizes, *(n for n, _ in own)),)
         self.forward.graph.output_node().meta.pop("desc", None)  # All keep their traced strides.
         first = next(node for node in backward.graph.nodes if node.op != "placeholder")
-        for node in [*(n for _, n in outside + sizes), *taken.values(), *(n for _, n in own)]:
+        for node in [*(n for _, n in outside + sizes), *gradients_in, *(n for _, n in own)]:
             first.prepend(node)
         gradients = results_of(backward.graph)
         self.has_gradient = [each is not None for each in gradients]

@@ -126,30 +126,35 @@ class Body:
 
 def outline_first_calls(module: GraphModule) -> None:
     """The ops from which each body was recorded give way to a call, as the later ones have."""
+    picks: dict[Node, Node] = {}  # for the results, which may be another block's inputs
     for body, calls in bodies_in(module).items():
-        block = body.meta["block"]
-        first, block.first = block.first, None
-        _outline(module.graph, calls[0].all_input_nodes[0].target, *first)
+        block, name = body.meta["block"], calls[0].all_input_nodes[0].target
+        (nodes, inputs, results), block.first = block.first, None
+        picks |= _outline(module.graph, name, nodes, [picks.get(n, n) for n in inputs], results)
         module.recompile()
 
 
-def _outline(graph: Graph, body: Any, nodes: list[Node], inputs: Any, results: Any) -> None:
+def _outline(
+    graph: Graph, body: Any, nodes: list[Node], inputs: Any, results: Any
+) -> dict[Node, Node]:
+    picks: dict[Node, Node] = {}
     nodes = [node for node in nodes if not node._erased and not is_recomputed(node)]
     inside = set(nodes)
     escapes = any(not inside.issuperset(node.users) for node in inside - set(results))
     if escapes or any(node._erased for node in inputs):
-        return
+        return picks
     with graph.inserting_before(nodes[-1].next):
         call = graph.call_function(call_block, (graph.get_attr(body), *inputs))
         call.meta["stack_trace"] = nodes[0].meta.get("stack_trace")
         call.meta["example_value"] = tuple(map(example_of, results))
         for position, result in enumerate(results):
             if not result._erased:
-                pick = graph.call_function(operator.getitem, (call, position))
+                picks[result] = pick = graph.call_function(operator.getitem, (call, position))
                 pick.meta = dict(result.meta)
                 result.replace_all_uses_with(pick, lambda user: user not in inside)
     for node in reversed(nodes):
         graph.erase_node(node)
+    return picks
 
 
 def _is_held_tensor(node: Node) -> bool:

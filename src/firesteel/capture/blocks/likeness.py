@@ -104,7 +104,10 @@ def SHARES_AS_FIRST_INSTANCE(builder: Any, guard: Guard, sharing: Sharing) -> No
 
 def LIKE_FIRST_INSTANCE(builder: Any, guard: Guard, likeness: Likeness) -> None:
     """Named as Dynamo's kinds of guard are, beside which `guard_filter_fn` shows it."""
-    if likeness._manager is None:
+    # A guard on a tensor holds the modes under which it is built, and the frame's are now back.
+    built = vars(builder).setdefault("firesteel_likenesses", set())
+    if likeness not in built:
+        built.add(likeness)
         likeness.build(builder.f_code, builder.check_fn_manager.output_graph)
     text = f"{guard.name} is like {likeness.root.name}"
     builder.get_guard_manager(guard).add_lambda_guard(

@@ -4,7 +4,12 @@ from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import torch
-from torch._dynamo.variables import ConstantVariable, SymNodeVariable, TensorVariable
+from torch._dynamo.variables import (
+    ConstantVariable,
+    SymNodeVariable,
+    TensorVariable,
+    UserDefinedObjectVariable,
+)
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Guard, Source
 from torch.fx import Node
@@ -160,10 +165,11 @@ class Match:
         if old.mutation_type and self._partners.setdefault(id(new), id(old)) != id(old):
             raise Unlike(f"{_describe(old)} is now the same object as another")
         if name := name_of(old.source):
-            self._sourced.append(old)
+            if is_a(old, (TensorVariable, UserDefinedObjectVariable)) or is_mutable_container(old):
+                self._sourced.append(old)
             if old is not new:
                 self._moved[name] = old, new
-        elif name_of(new.source) and hasattr(old, "value_type"):
+        elif name_of(new.source) and is_a(old, UserDefinedObjectVariable):
             raise Unlike(f"{new.source.name} comes from outside, and what it replaces did not")
 
     def _outermost(self, source: Source) -> str | None:

@@ -91,6 +91,7 @@ class Recording:
         self.looked_into: dict[int, Variable] = {}
         self.fetched: list[tuple[Sequence[Variable], Variable]] = []  # each with its holders
         self.mutated: list[Variable] = []
+        self.has_own_float = False  # that is symbolic
         self.integers: list[Variable] = []
         self.older = {id(each) for each in tx.output.side_effects.id_to_variable.values()}
         self.versions = {id(fake): fake._version for fake in _fakes_in(tx.output.graph.nodes)}
@@ -189,7 +190,9 @@ class Recording:
         """Under `dynamic=True`, a layer's own floats are constants until one changes."""
         is_own = self._is_own(builder.source)
         with configured({"dynamo.assume_static_by_default": True} if is_own else {}):
-            return original(builder, value)
+            variable = original(builder, value)
+        self.has_own_float |= is_own and not is_a(variable, ConstantVariable)
+        return variable
 
     def _is_own(self, source: Any) -> bool:
         return is_under(source, self.module.source.name)

@@ -95,6 +95,9 @@ class Reuse:
                 result = trace()
             if sum(_op_count(node, tx.output) for node in recording.nodes) < _FEWEST_OPS:
                 kind.misses = _MOST_MISSES
+            elif recording.has_own_float:
+                kind.misses = _MOST_MISSES  # Dynamo must see each block's, to find that it changes.
+                raise Unlike("a float of its own changes from call to call")
             elif (_context(tx), _other_effects(tx)) != (context[0], effects):
                 raise Unlike("it changes a mode or a global, or adds a hook for gradients")
             else:

@@ -38,6 +38,7 @@ from firesteel.capture.blocks.variables import (
     is_integer,
     is_unread,
     layout_of,
+    tensor_like,
     with_parts,
 )
 from firesteel.capture.blocks.weights import add_weight
@@ -126,7 +127,7 @@ class Template:
                 if node in tensors:
                     return tensors[node]
                 given = torch.fx.Proxy(match.nodes.get(node, node), tx.output.root_tracer)
-                return TensorVariable(given, **_facts_of(old))
+                return tensor_like(old, given)
             children = list(map(rebuilt, self._parts[id(old)].children))
             mutation = {"mutation_type": ValueMutationNew()} if old.mutation_type else {}
             if type(old) is ConstDictVariable:
@@ -144,7 +145,8 @@ class Template:
                     rebuilt(write.owner), write.name, rebuilt(write.value), *write.how
                 )
             else:
-                _apply(tx, write.function, [*map(rebuilt, (*write.operands, write.result))])
+                container, *given = map(rebuilt, (*write.operands, write.result))
+                container.call_method(tx, "__setitem__", given, {})
         return rebuilt(self._result)
 
     def _read_again(self, tx: Any, read: Touch | Attribute | Step, match: Match) -> None:
@@ -289,13 +291,10 @@ def _is_a_leaf(variable: Variable) -> bool:
     return is_a(variable, (TensorVariable, SymNodeVariable)) or is_integer(variable)
 
 
-def _facts_of(tensor: Variable) -> dict[str, Any]:
-    return TensorVariable.specialize(example_of(tensor.proxy.node))
-
-
 def _apply(tx: Any, function: Callable[..., Any], operands: list[Variable]) -> Variable:
     try:
         return BuiltinVariable(function).call_function(tx, operands, {})
-    except exc.ObservedException as error:
-        exc.handle_observed_exception(tx)
+    except (exc.ObservedException, exc.Unsupported) as error:
+        if isinstance(error, exc.ObservedException):
+            exc.handle_observed_exception(tx)
         raise Unlike(f"{function.__name__} raises an error for its index") from error

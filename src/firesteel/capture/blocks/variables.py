@@ -130,6 +130,11 @@ def with_parts(variables: Iterable[Variable]) -> Iterator[tuple[Variable, Parts]
             yield variable, parts
 
 
+def tensor_like(other: Variable, proxy: Any, **fields: Any) -> Variable:
+    facts = TensorVariable.specialize(proxy.node.meta["example_value"])
+    return TensorVariable(proxy, **facts | {"class_type": other.class_type}, **fields)
+
+
 def layout_of(fake: Any) -> tuple[Any, ...]:
     """All of a tensor that can change how the ops on it are traced."""
     if fake.layout != torch.strided or type(fake) is not torch._subclasses.FakeTensor:

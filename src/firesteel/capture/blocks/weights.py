@@ -7,12 +7,11 @@ import re
 from typing import Any
 
 import torch
-from torch._dynamo.variables import TensorVariable
 from torch._dynamo.variables.builder import GraphArg
 from torch._guards import Source
 from torch.fx.experimental.symbolic_shapes import DimDynamic, StatefulSymbolicContext
 
-from firesteel.capture.blocks.variables import Variable
+from firesteel.capture.blocks.variables import Variable, tensor_like
 
 
 def add_weight(tx: Any, source: Source, weight: torch.Tensor, like: Variable) -> Variable:
@@ -25,7 +24,5 @@ def add_weight(tx: Any, source: Source, weight: torch.Tensor, like: Variable) ->
     proxy = output.root_tracer.create_graph_input(name, type(weight), fake, source=source)
     proxy.node.meta["grapharg"] = GraphArg(source, weight, False, fake)
     proxy.node.meta["tensor_dict"] = dict(like.proxy.node.meta["tensor_dict"])
-    variable = TensorVariable(proxy, source=source, **TensorVariable.specialize(fake))
-    variable.class_type = like.class_type
-    output.input_source_to_var[source] = variable
+    output.input_source_to_var[source] = variable = tensor_like(like, proxy, source=source)
     return output.side_effects.track_object_existing(weight, variable)
