@@ -48,6 +48,7 @@ def compare(program, faults=(), rules=(), needs=(), kernels=True, **arguments):
         assert bool(report["kernels" if is_ours else "graphs"]) == kernels
     if is_ours and not faults:
         (_, cold, _, stored), (_, warm, _, found) = starts
+        assert found["loaded a frame"] or not stored["saved a frame"] or not stored["saved a graph"]
         assert found["loaded a graph"] >= stored["saved a graph"] and not found["saved a graph"]
         assert (warm["graphs"], warm["kernels"]) == (cold["graphs"], cold["kernels"])
     for correction in needs:

@@ -18,14 +18,12 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.api.process import JOURNAL
-from firesteel.cache import aot_wrappers, pickling, surroundings
-from firesteel.cache.entries import Slot
+from firesteel.cache import aot_wrappers, surroundings
 from firesteel.capture.reader import read_graph
 from firesteel.contain.faults import FallbackWarning
 from firesteel.driver.pipeline import Pipeline
 from firesteel.runtime.launcher import Printer
 from firesteel.schedule import heuristics
-from firesteel.settings import Settings
 from firesteel.targets.cpu.target import CpuTarget
 from tests import planting
 
@@ -104,7 +102,7 @@ def test_a_second_start_traces_nothing(start, name):
     inputs = torch.randn(3, 4), torch.randn(4, 4, requires_grad=True)
     assert start(PROGRAMS[name]).check(*inputs).traces == 1
     warm = start(PROGRAMS[name]).check(*inputs)
-    assert (warm.captures, warm.traces) == (1, 0)
+    assert (warm.captures, warm.traces) == (0, 0)
 
 
 def test_numpy_code_hits_and_other_numpy_code_misses(start):
@@ -187,9 +185,9 @@ def test_a_guard_that_only_autograd_adds_is_restored(start, monkeypatch):
 
     monkeypatch.setattr("firesteel.contain.op.read_graph", read_and_assume)
     assert captures_and_traces(4) == (1, 1)
-    assert captures_and_traces(6, 8) == (1, 0)
-    assert captures_and_traces(6, 7) == (2, 1)
-    assert captures_and_traces(9, 10) == (2, 0)
+    assert captures_and_traces(6, 8) == (0, 0)
+    assert captures_and_traces(6, 7) == (1, 1)
+    assert captures_and_traces(9, 10) == (0, 0)
 
 
 def test_what_dynamo_knew_about_sizes_is_in_the_key(start):
@@ -255,17 +253,6 @@ def test_other_options_or_source_of_ours_miss(start, monkeypatch):
         assert start(lambda x: x + 1, **other).check(x).traces == 1
     monkeypatch.setattr(surroundings, "_OUR_SOURCE", "patched")
     assert start(lambda x: x + 1).check(x).traces == 1
-
-
-def test_the_surroundings_can_be_checked_again_without_the_graph(start, monkeypatch):
-    slots, load = [], Slot.load
-    monkeypatch.setattr(Slot, "load", lambda self: slots.append(self) or load(self))
-    start(lambda x: F.max_pool1d(F.relu(x), 2)).check(torch.randn(2, 4))
-    (slot,) = slots
-    reach = pickling.loads(pickling.dumps(slot.reach), {})
-    assert surroundings.surroundings(reach, Settings()) == slot.surroundings
-    monkeypatch.setattr(torch, "relu", torch.tanh)
-    assert surroundings.surroundings(reach, Settings()) != slot.surroundings
 
 
 @pytest.mark.parametrize("change", [{"lanes": 2}, {"threads": 99}, {"tuning": heuristics.CUDA}])

@@ -71,10 +71,11 @@ def target(name, monkeypatch):
     owner, attribute, function = patching._locate(NEEDED[name])
     while hasattr(function, "firesteel_target"):
         function = getattr(function, "_original", None) or function.__wrapped__
-    is_static = isinstance(vars(owner)[attribute], staticmethod)
+    decorator = type(vars(owner)[attribute])
 
     def put(function):
-        monkeypatch.setattr(owner, attribute, staticmethod(function) if is_static else function)
+        is_decorated = decorator in (staticmethod, classmethod)
+        monkeypatch.setattr(owner, attribute, decorator(function) if is_decorated else function)
 
     put(function)
     patching.warn_of_missing.cache_clear()
@@ -185,7 +186,7 @@ def test_another_backend_is_called_with_no_code_of_ours_on_the_stack_and_no_patc
     x = torch.zeros(17)
     assert firesteel.compile(rounded_length, strict=True, dynamic=True)(x) == 20
     theirs = torch.compile(rounded_length, backend=backend, dynamic=True)(x)
-    with switched_off("round_to_digits"):
+    with switched_off("round_to_digits"), empty_cache():
         assert theirs == start(lambda compile: compile(rounded_length, dynamic=True)(x))[0]
     assert not [file for file in stacks[0] if file.startswith(str(Path(firesteel.__file__).parent))]
 
@@ -241,7 +242,7 @@ def test_a_checkpoint_leaves_the_order_of_other_backends_code_alone():
 )
 def test_torch_alone_does_not_tell_what_the_report_needs(name, finding):
     assert start(program, strict=True)[1][finding]
-    with switched_off(name):
+    with switched_off(name), empty_cache():
         assert not start(program, strict=True)[1][finding]
 
 
@@ -312,7 +313,7 @@ def test_torch_alone_tokenizes_files_for_logs_that_are_off(monkeypatch):
     monkeypatch.setattr(funcname_cache, "_add_file", lambda f: asked.append(f) or tokenize(f))
     start(program, strict=True)
     assert not asked
-    with switched_off("name_only_if_logged"):
+    with switched_off("name_only_if_logged"), empty_cache():
         start(program, strict=True)
     assert __file__ in asked
 

@@ -27,6 +27,10 @@ def infer(compile):
         return compile(layers)(torch.randn(3, 4), torch.randn(4, 4), torch.zeros(4))
 
 
+def of_graphs(events):
+    return {event: count for event, count in events.items() if event.endswith(" a graph")}
+
+
 def fill_cache(monkeypatch, program, ops, **arguments):
     with monkeypatch.context() as patch:
         planting.mark(patch, ops)
@@ -43,7 +47,7 @@ def test_the_op_is_blamed_and_the_entry_dropped(monkeypatch, program, op, stage,
     with monkeypatch.context() as patch:
         planting.BY_STAGE[stage](patch, [op])
         actual, report, warned, events = start(program, dynamic=dynamic)
-        assert events["loaded a graph"] == 1
+        assert events["loaded a graph"] == events["loaded a frame"] == 1
         _, cold_report, _, events = start(program, dynamic=dynamic)
         assert not events["loaded a graph"]
     assert_close(actual, eagerly(program))
@@ -51,7 +55,7 @@ def test_the_op_is_blamed_and_the_entry_dropped(monkeypatch, program, op, stage,
     assert f"aten.{op}.default" in report["fallbacks"][0]["op"]
     for key in ("fallbacks", "graphs", "kernels", "library_calls"):
         assert report[key] == cold_report[key]
-    assert start(program, strict=True, dynamic=dynamic)[3] == {"saved a graph": 1}
+    assert of_graphs(start(program, strict=True, dynamic=dynamic)[3]) == {"saved a graph": 1}
 
 
 def test_strict_names_the_op_and_drops_the_entry(monkeypatch):
@@ -60,7 +64,7 @@ def test_strict_names_the_op_and_drops_the_entry(monkeypatch):
         planting.in_launching(patch, ["tanh"])
         with pytest.raises(CompilerError, match=r"launching failed for aten\.tanh"):
             start(infer, strict=True)
-    assert start(infer, strict=True)[3] == {"saved a graph": 1}
+    assert of_graphs(start(infer, strict=True)[3]) == {"saved a graph": 1}
 
 
 def test_a_fault_of_the_entry_alone_costs_no_kernel(monkeypatch):
@@ -89,7 +93,7 @@ def test_the_users_error_leaves_the_entry():
         with pytest.raises(IndexError):
             pick(torch.ones(3), torch.tensor([7]))
 
-    events = [start(program, strict=True)[3] for _ in range(3)]
+    events = [of_graphs(start(program, strict=True)[3]) for _ in range(3)]
     assert events == [{"saved a graph": 1}, {"loaded a graph": 1}, {"loaded a graph": 1}]
 
 

@@ -24,6 +24,8 @@ def test_the_dict_is_json_and_counts_launches(records, source):
                 "op": "normal_",
             }
         ],
+        "blocks_reused": [],
+        "blocks_retraced": [],
         "seconds": {"capture": 2.0, "build": 0.75},
     }
 

@@ -6,6 +6,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import firesteel
+from firesteel.contain.captured import kind_of
 from firesteel.contain.faults import FallbackWarning
 from firesteel.contain.fitting import first_misfit
 from firesteel.ir.origin import CompilerError
@@ -136,8 +137,6 @@ def test_sparse_tensors_are_made_dense_and_others_are_left_alone(randn):
 
 
 def test_input_that_dynamo_passes_in_another_type_is_noticed():
-    graph = torch.fx.Graph()
-    node = graph.placeholder("gain")
-    node.meta["example_value"] = torch.ones(())
-    assert first_misfit([node], [torch.ones(())]) is None
-    assert "float64" in first_misfit([node], [torch.ones((), dtype=torch.float64)])
+    traced = kind_of(torch.ones(()))
+    assert first_misfit([traced], [torch.ones(())]) is None
+    assert "float64" in first_misfit([traced], [torch.ones((), dtype=torch.float64)])

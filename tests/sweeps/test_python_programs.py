@@ -6,6 +6,7 @@ from sweeps import ledger
 from sweeps.python_programs.generator import generate
 from sweeps.python_programs.program import Call, Program, Statement, Variable
 from sweeps.python_programs.running import judge, run
+from tests.programs import empty_cache
 
 
 @pytest.mark.parametrize("first", range(0, 40, 10))
@@ -23,7 +24,8 @@ def test_a_lost_side_effect_is_found():
     note = Statement(f"{log.path}.append(n)")
     program = Program((log,), (note,), (Call((), (0, 0.5, "a")),))
     assert judge(program, {"fullgraph": False}).status == ledger.PASSED
-    with mock.patch("torch._dynamo.side_effects.SideEffects.codegen_update_mutated", forget):
+    forgetting = mock.patch("torch._dynamo.side_effects.SideEffects.codegen_update_mutated", forget)
+    with forgetting, empty_cache():
         assert judge(program, {"fullgraph": False}).status == ledger.WRONG
 
 

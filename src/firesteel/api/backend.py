@@ -84,7 +84,7 @@ def warn_of_ignored(options: Mapping[str, Any]) -> None:
 
 
 def _restore(*stored: Any) -> Any:
-    from firesteel.api.stored_graph import restore
+    from firesteel.api.own_compiler import restore
 
     return restore(*stored)
 

@@ -1,7 +1,7 @@
 """One of Dynamo's graphs through our own compiler: from the cache, or else traced and stored."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from firesteel.capture.nodes import GraphFunction
 from firesteel.capture.reader import read_graph
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import applied
-from firesteel.contain.call import Compiled
+from firesteel.contain.call import Compiled, GuardedCall
 from firesteel.contain.captured import Captured
 from firesteel.contain.faults import Reporter
 from firesteel.contain.graph import GraphRecovery
@@ -45,11 +45,19 @@ def own_recovery(reporter: Reporter) -> GraphRecovery:
     return GraphRecovery("autograd", with_kernels, trial, reporter)
 
 
+def restore(reporter: Reporter, captured: Captured, ticket: Any, *found: Any) -> GuardedCall:
+    """A graph of a stored frame."""
+    graph = OwnGraph(captured, reporter)
+    return own_recovery(reporter).guard(
+        captured, Compiled(graph.restore(ticket, *found), graph.evict)
+    )
+
+
 class OwnGraph:
     """The provenance of a graph's artifacts. They are stored once each has run without a fault."""
 
     def __init__(self, captured: Captured, reporter: Reporter) -> None:
-        self._module, self._modes = captured.module, captured.modes
+        self._captured, self._cache = captured, Cache(reporter.settings.cache)
         self._reporter = replace(reporter, captured=captured)
         self._optional = partial(optional, strict=reporter.settings.strict)
         self._slot: Any = None
@@ -70,14 +78,19 @@ class OwnGraph:
             self._slot = Slot(self._module, inputs, self._reporter.settings)
             entry = self._slot.load()
         if entry is not None:
-            self._interfaces = {each.role: each.interface for each in entry.artifacts}
-            runs = [self._guard(each.role, each) for each in entry.artifacts]
+            runs = self._guard_all(entry.artifacts)
             with self._optional("load"):
                 is_bare, held = entry.wrappers.are_needless(inputs), self._slot.held
                 compiled = entry.wrappers.around(held, is_bare, *runs)
                 self.ticket = self._slot.ticket(is_bare)
                 return compiled
         return None
+
+    def restore(
+        self, ticket: Any, files: Mapping[str, str], tensors: Sequence[Any]
+    ) -> GraphFunction:
+        self.ticket, entry = ticket, ticket.load(self._cache, files, tensors)
+        return entry.wrappers.around((), ticket.is_bare, *self._guard_all(entry.artifacts))
 
     def trace(self, inputs: Sequence[Any]) -> GraphFunction:
         if self._slot is None:
@@ -99,8 +112,11 @@ class OwnGraph:
 
     def aten_graph(self, role: str) -> GraphModule:
         if role not in self._aten:
-            with self._modes.entered(), without_trace(()):
-                graphs = trace_again(self._module)
+            try:
+                with self._captured.modes.entered(), without_trace(()):
+                    graphs = trace_again(self._module)
+            except Exception as error:
+                raise CompilerError.of("loading", error) from error
             # The stored wrappers, and a backward pass that is under way, rely on this.
             if interface_of(read_graph(graphs[role], role)) != self._interfaces[role]:
                 self.evict()
@@ -124,10 +140,20 @@ class OwnGraph:
         self._is_evicted = True
         if self._slot is not None:
             self._slot.evict()
+        elif self.ticket is not None:
+            self._cache.remove(self.ticket.variant)
+
+    @property
+    def _module(self) -> GraphModule:
+        return self._captured.module
 
     def _compile_aten(self, module: GraphModule, role: str) -> Run:
         self._aten[role] = module
         return self._guard(role)
+
+    def _guard_all(self, artifacts: Sequence[Artifact]) -> list[Run]:
+        self._interfaces = {each.role: each.interface for each in artifacts}
+        return [self._guard(each.role, each) for each in artifacts]
 
     def _guard(self, role: str, cached: Artifact | None = None) -> Run:
         self._guarded[role] = GuardedArtifact(role, self, self._reporter, cached)

@@ -80,13 +80,14 @@ class Ticket:
     meshes: list[Any]  # their facts
     is_bare: bool
 
-    def load(self, cache: Cache, files: Mapping[str, str], tensors: Sequence[Any]) -> Entry:
+    def is_valid(self, cache: Cache) -> bool:
         """The entry is there only once the graph has run without a fault."""
-        variant = next(
-            (each for each in _variants(cache, self.key) if each.key == self.variant), None
-        )
-        if variant is None or not variant.has_same_ops or not (data := cache.get(variant.key)):
-            raise Uncacheable("one of its graphs is not in the cache")
+        variants = (each for each in _variants(cache, self.key) if each.key == self.variant)
+        return any(each.has_same_ops for each in variants) and cache.peek(self.variant) is not None
+
+    def load(self, cache: Cache, files: Mapping[str, str], tensors: Sequence[Any]) -> Entry:
+        if not (data := cache.get(self.variant)):
+            raise Uncacheable("one of its graphs has just left the cache")
         log.debug("loaded a graph")
         known = [each for each in held_in(tensors) if not is_code(each)]
         meshes = [next(e for e in known if mesh_facts(e) == facts) for facts in self.meshes]

@@ -9,6 +9,8 @@ from torch.fx.node import map_aggregate
 
 from firesteel.cache.uncacheable import Uncacheable
 
+_KEPT = ("stack_trace", "tensor_dict", "custom", "block", "written")  # of all `meta`
+
 
 class _Value:
     def __init__(self, name: str) -> None:
@@ -20,7 +22,7 @@ class _Row(NamedTuple):
     target: Any
     arguments: Any
     name: str
-    last_line: str  # of the user's stack, which tells an `assert` from what it is traced as
+    meta: dict[str, Any]
 
 
 def reduced(module: GraphModule) -> tuple[Any, ...]:
@@ -28,8 +30,8 @@ def reduced(module: GraphModule) -> tuple[Any, ...]:
     rows, bodies = [], {}
     for node in module.graph.nodes:
         arguments = map_arg((node.args, node.kwargs), lambda each: _Value(each.name))
-        _, start, line = (node.meta.get("stack_trace") or "").rpartition('File "')
-        rows.append(_Row(node.op, node.target, arguments, node.name, start + line))
+        meta = {key: node.meta[key] for key in _KEPT if key in node.meta}
+        rows.append(_Row(node.op, node.target, arguments, node.name, meta))
         if node.op in ("get_attr", "call_module"):
             bodies[node.target] = getattr(module, str(node.target), None)
             is_constant = "val" in node.meta and not is_fake(
@@ -37,15 +39,23 @@ def reduced(module: GraphModule) -> tuple[Any, ...]:
             )  # of an ATen graph
             if not (is_constant or isinstance(bodies[node.target], GraphModule)):
                 raise Uncacheable(f"the graph holds {node.target} itself")
-    return _module_of, (rows, bodies)
+    return _module_of, (
+        rows,
+        bodies,
+        {key: module.meta[key] for key in _KEPT if key in module.meta},
+    )
 
 
-def _module_of(rows: list[_Row], bodies: dict[str, GraphModule]) -> GraphModule:
+def _module_of(
+    rows: list[_Row], bodies: dict[str, GraphModule], meta: dict[str, Any]
+) -> GraphModule:
     graph, nodes = Graph(), dict[str, Any]()
     for row in rows:
         args, kwargs = map_aggregate(
             row.arguments, lambda e: nodes[e.name] if type(e) is _Value else e
         )
         nodes[row.name] = graph.create_node(row.op, row.target, args, kwargs, row.name)
-        nodes[row.name].meta["stack_trace"] = row.last_line
-    return _LazyGraphModule(bodies, graph)
+        nodes[row.name].meta = row.meta
+    module = _LazyGraphModule(bodies, graph)
+    module.meta.update(meta)
+    return module

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import sympy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -38,6 +39,13 @@ class ShapeGuards:
             },
             "settings": dataclasses.asdict(shapes.settings),
         }
+
+    def everything(self) -> tuple[dict[sympy.Symbol, Any], list[sympy.Basic]]:
+        """Each symbol with its value and its range, and every fact."""
+        ranges = self._shapes.var_to_range
+        return {
+            symbol: (value, ranges[symbol]) for symbol, value in self._values.items()
+        }, self._facts()
 
     def learnt(self) -> list[sympy.Basic]:
         facts = [fact for fact in self._facts() if fact not in self._known]

@@ -325,7 +325,7 @@ PATCHES = (
           "torch._dynamo.output_graph:OutputGraph.__init__(self, ...)",
           "What Dynamo has found out about a frame is gone by the time that it returns."),
     Patch(Scope.WITNESS, "cache.frames.witness:Witness.build_guards",
-          "torch._dynamo.guards:CheckFunctionManager.__init__(self, f_code, output_graph, ...)",
+          "torch._dynamo.guards:CheckFunctionManager.compile_check_fn(self, builder, ...)",
           "So is its list of guards."),
     Patch(Scope.WITNESS, "cache.frames.witness:Witness.resume",
           "torch._dynamo.resume_execution:ContinueExecutionCache.lookup(cls, code, ...)",

@@ -213,7 +213,7 @@ class EagerBackward:
                 if index not in spares or (inputs[index].requires_grad and torch.is_grad_enabled()):
                     return None
                 inputs[index] = spares[index]
-        placeholders = placeholders_of(self._graph.module.graph)
+        placeholders = placeholders_of(self._graph.bare.graph)
         for index in self._graph.effects.written:
             if index not in spares and not is_only_a_statistic(placeholders[index]):
                 return None

@@ -5,9 +5,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch._dynamo.convert_frame import compile_lock
 from torch.fx import GraphModule
 
 from firesteel.cache import pickling
+from firesteel.cache.fakes import StoredFakes
 from firesteel.capture.eager import function_of
 from firesteel.capture.effects import effects_of
 from firesteel.capture.modes import Modes
@@ -24,19 +26,26 @@ from firesteel.ir.origin import Origin
 
 
 class Captured:
-    """A stored one has no fakes, and so keeps what has been read off them."""
+    """A stored one makes its fakes again only at a fault, and keeps what calls need of them."""
 
     def __init__(self, module: GraphModule) -> None:
         self.modes, self.effects = Modes.current(), effects_of(module)
-        vars(self)["module"] = module
+        vars(self).update(module=module, bare=module)
 
     @cached_property
-    def module(self) -> GraphModule:
+    def bare(self) -> GraphModule:
+        """The graph, with or without fakes."""
         return pickling.loads(vars(self).pop("stored"), {})
 
     @cached_property
+    def module(self) -> GraphModule:
+        with compile_lock:
+            vars(self)["fakes"].attach(self.bare, self.modes)
+        return self.bare
+
+    @cached_property
     def eager(self) -> GraphFunction:
-        return function_of(self.module)
+        return function_of(self.bare)
 
     def run_eagerly(self, *inputs: Any) -> Sequence[Any]:
         return self.eager(*inputs)
@@ -61,7 +70,8 @@ class Captured:
 
     def __getstate__(self) -> dict[str, Any]:
         names = "modes", "effects", "beginning", "kinds", "have_memory", "history"
-        return {"stored": pickling.dumps(self.module), **{n: getattr(self, n) for n in names}}
+        stored = {"stored": pickling.dumps(self.module), "fakes": StoredFakes(self.module)}
+        return {**stored, **{n: getattr(self, n) for n in names}}
 
 
 def kind_of(value: Any) -> tuple[Any, ...] | None:

@@ -174,7 +174,7 @@ class FrameRecovery:
             patching.applied(Scope.CAPTURE),
         ):
             restart = self._restart()
-            if restart and (loaded := restart.load(self.hooks, self.state, self.is_first)):
+            if restart and (loaded := restart.load(self.hooks, self.state)):
                 return loaded
             return self._trace(Observer(journal, code, progress), restart)
 
@@ -213,7 +213,9 @@ class FrameRecovery:
                 # Imported here, so that a torch that has moved what this needs only misses.
                 from firesteel.contain.restart import Restart
 
-                return Restart(self.frame, self.fullgraph, self.reporter, self.history)
+                return Restart(
+                    self.frame, self.fullgraph, self.is_first, self.reporter, self.history
+                )
         return None
 
     def _name(self) -> str:

@@ -98,14 +98,23 @@ class GraphRecovery:
             fault = Fault(self.stage, error, (), "", module, inputs)
             inline_blocks(module)  # A fault costs an op, and not its whole block.
             return self._split(Splitter(module), fault, lambda piece, run: None, None)
-        mend = partial(self._mend, module, compiled.evict)
-        return GuardedCall(graph, compiled, self.reporter, mend).run
+        return self.guard(graph, compiled).run
+
+    def guard(self, graph: Captured, compiled: Compiled) -> GuardedCall:
+        return GuardedCall(
+            graph, compiled, self.reporter, partial(self._mend, graph, compiled.evict)
+        )
 
     def _mend(
-        self, module: GraphModule, evict: Callable[[], None], error: Exception, inputs: Any
+        self, graph: Captured, evict: Callable[[], None], error: Exception, inputs: Any
     ) -> GraphFunction | None:
         """Replace a compiled graph that failed on real inputs. None means that eager fails too."""
-        inline_blocks(module)
+        try:
+            module = graph.module
+        except Exception:  # A stored graph whose fakes cannot be made again.
+            module = graph.bare
+        else:
+            inline_blocks(module)
         recorder = Interpreter(module, garbage_collect_values=False)
         try:
             with without_trace(inputs):
@@ -113,6 +122,7 @@ class GraphRecovery:
         except Exception:
             return None
         evict()
+        module = graph.module  # Without those, it is given up as a whole.
         is_wrong = isinstance(error, WrongResult)
 
         def test(piece: Piece, compiled: GraphFunction) -> None:

@@ -1,6 +1,6 @@
 """A frame from the cache, with its graphs under the same containment as fresh ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,20 +11,18 @@ import torch
 from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import GraphModule
 
-from firesteel.cache.frames.entries import FrameSlot
-from firesteel.cache.frames.evidence import Findings
+from firesteel.cache.frames.entry import Entry, Graphs
+from firesteel.cache.frames.evidence import Changed
 from firesteel.cache.frames.sizes import SizeMemory, Sizes
+from firesteel.cache.frames.slot import FrameSlot
 from firesteel.cache.frames.witness import Witness
 from firesteel.cache.graph_key import reach_of
-from firesteel.cache.surroundings import Reach
-from firesteel.cache.uncacheable import Uncacheable, optional
-from firesteel.capture.nodes import GraphFunction
+from firesteel.cache.uncacheable import Uncacheable, log, optional
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import applied
 from firesteel.contain.call import GuardedCall
 from firesteel.contain.captured import Captured
-from firesteel.contain.faults import Fault, Reporter
-from firesteel.contain.snapshot import copies_of, like_in_autograd, without_trace
+from firesteel.contain.faults import Reporter
 from firesteel.reporting.records import Event, Fallback, Recompile, Reused
 
 
@@ -38,34 +36,26 @@ class Past(Protocol):
 class Restart:
     """One attempt at a frame."""
 
-    def __init__(self, frame: Any, fullgraph: bool, reporter: Reporter, past: Past) -> None:
-        self._reporter, self._past = reporter, past
+    def __init__(
+        self, frame: Any, fullgraph: bool, is_first: bool, reporter: Reporter, past: Past
+    ) -> None:
+        self._frame, self._is_first, self._reporter, self._past = frame, is_first, reporter, past
         self._optional = partial(optional, strict=reporter.settings.strict, what="frame")
-        self._slot = FrameSlot(frame, fullgraph, reporter.settings)
+        self._slot = FrameSlot(frame, fullgraph, is_first, reporter.settings)
         self._witness, self._records = Witness(), list[tuple[Any, Any]]()
-        self._withdrawals: list[Callable[[], None]] = []  # Graphs hold this, and not the frame.
         past.sizes = self._slot.changing_sizes() | past.sizes
         self._sizes = SizeMemory(past.sizes)
 
-    def load(self, hooks: Any, state: Any, is_first: bool) -> ConvertFrameReturn | None:
+    def load(self, hooks: Any, state: Any) -> ConvertFrameReturn | None:
+        """Each variant only once, or a guard that never holds again would escape Dynamo's limit."""
         config = torch._dynamo.config
         is_limited = len(self._past.stored) >= config.recompile_limit or config.error_on_recompile
-        if is_limited and not is_first:
-            return None
         with self._optional("load"):
-            for key in self._slot.keys(is_first):
-                if key in self._past.stored or not (
-                    loaded := self._slot.load(key, self._restore, hooks, state)
-                ):
-                    continue
-                self._past.stored.add(key)
-                self._past.sizes |= loaded.product.sizes
-                self._withdrawals.append(loaded.withdraw)
-                for record_key, record in loaded.product.notes:
-                    if not (is_first and isinstance(record, Recompile)):
-                        moved = replace(record, file=loaded.files.get(record.file, record.file))
-                        self._reporter.journal.record(moved, record_key)
-                return loaded.result
+            for key in self._slot.keys() if self._is_first or not is_limited else ():
+                entry = None if key in self._past.stored else self._slot.get(key)
+                if entry and (result := self._load(entry, hooks, state)):
+                    self._past.stored.add(key)
+                    return result
         return None
 
     @contextmanager
@@ -84,47 +74,41 @@ class Restart:
             self._slot.remember(self._sizes.seen)
             if any(isinstance(record, Fallback) for _, record in self._records):
                 raise Uncacheable("a part of it fell back")
-            notes = [each for each in self._records if isinstance(each[1], Event | Reused)]
-            self._past.stored.add(
-                self._slot.save(result, self._witness, self._sizes.seen, notes, _stand_in)
-            )
+            events = [each for each in self._records if isinstance(each[1], Event | Reused)]
+            notes, settings = (events, self._sizes.seen), self._reporter.settings
+            entry = Entry(self._frame, result, self._witness, notes, _stand_in, settings)
+            self._past.stored.add(self._slot.put(entry))
+            log.debug("saved a frame")
 
-    def _restore(self, found: Findings, files: dict[str, str], data: Any) -> Any:
-        graph, ticket = data
-        compiled = self._reporter.restore(self._reporter, graph, ticket, files, found.tensors)
-        mend = partial(_mend, self._reporter, graph, compiled.evict, self._withdrawals)
-        return GuardedCall(graph, compiled, self._reporter, mend)
+    def _load(self, entry: Entry, hooks: Any, state: Any) -> ConvertFrameReturn | None:
+        try:
+            loaded = entry.load(self._frame, hooks, state, self._restore, self._reporter.settings)
+        except (Changed, Uncacheable) as difference:
+            log.debug("did not load a frame of %s: %s", self._frame.f_code.co_name, difference)
+            return None
+        events, sizes = loaded.notes
+        self._past.sizes |= sizes
+        for key, event in events:
+            if not (self._is_first and isinstance(event, Recompile)):
+                moved = replace(event, file=loaded.files.get(event.file, event.file))
+                self._reporter.journal.record(moved, key)
+        log.debug("loaded a frame")
+        return loaded.result
 
-
-def _mend(
-    reporter: Reporter,
-    graph: Captured,
-    evict: Callable[[], None],
-    withdrawals: list[Callable[[], None]],
-    error: Exception,
-    inputs: Any,
-) -> GraphFunction | None:
-    """The search for a fault needs the fakes of a trace, so that waits for the next call."""
-    try:
-        with without_trace(inputs):
-            graph.eager(*like_in_autograd(copies_of(inputs), inputs))
-    except Exception:
-        return None
-    for drop in (evict, *withdrawals):
-        drop()
-    outcome = "This call runs in eager mode, and the next is compiled anew."
-    reporter.report(Fault("launching", error, graph.beginning, outcome))
-    return graph.eager
+    def _restore(self, stored: tuple[Captured, Any], *found: Any) -> GuardedCall:
+        return self._reporter.restore(self._reporter, *stored, *found)
 
 
-def _stand_in(reaches: list[Reach], value: Any) -> Any:
+def _stand_in(graphs: Graphs, value: Any) -> Any:
+    """A compiled graph is in the cache by itself. All that is around it is pickled as it is."""
     if isinstance(value, GuardedCall):
         if value.ticket is None:
             raise Uncacheable("one of its graphs is not kept")
-        reaches.append(value.ticket.reach)
+        graphs.tickets.append(value.ticket)
+        graphs.reaches.append(value.ticket.reach)
         return value.graph, value.ticket
     if isinstance(value, Captured):
-        reaches.append(reach_of(value.module, ()))
+        graphs.reaches.append(reach_of(value.module, ()))
     if type(value) is MethodType and isinstance(value.__self__, GraphModule):
-        raise Uncacheable("a graph runs in eager mode")
+        raise Uncacheable("a whole graph runs in eager mode")
     return None

@@ -309,6 +309,19 @@ def collecting(compile):
     return inferred(compile(Stack(Collecting)), sample(), found), found
 
 
+def noting(compile):
+    @block_of
+    def Noting(self, x, state):
+        state.keys = x.sin()
+        return self.mix(x)
+
+    return inferred(compile(Stack(Noting)), sample(), state := Layer()), state.keys
+
+
+def test_the_last_block_to_set_an_attribute_has_the_last_word():
+    compare(noting)
+
+
 def test_blocks_that_count_in_one_object():
     compare(counting)
 
@@ -334,7 +347,7 @@ def test_a_block_may_set_a_shared_attribute_for_a_while():
         ("Recording.inline", between_blocks(by_a_dict)),
         ("Recording.has_pending", between_blocks(lambda s, n: n and by_an_attribute(s, n))),
         ("Recording.load_attr", between_blocks(by_an_attribute)),
-        ("Recording.store_attr", holding),
+        ("Recording.store_attr", noting),
         ("Recording.mutation", collecting),
     ],
 )
@@ -342,7 +355,7 @@ def test_guards_alone_would_take_these_blocks_to_be_alike(patch, program):
     with (
         switched_off(patch),
         empty_cache(),
-        pytest.raises((AssertionError, AttributeError, ValueError)),
+        pytest.raises((AssertionError, ValueError)),
     ):
         assert_close(start(program)[0], eagerly(program))
 

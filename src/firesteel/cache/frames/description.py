@@ -101,7 +101,7 @@ class Describer:
         self._open.add(id(value))
         describe = functools.partial(self.describe, is_exact=is_exact)
         if isinstance(value, set | frozenset):  # Each process has its own order.
-            items = sorted(Describer(_by_name, ()).describe(each, is_exact) for each in value)
+            items = sorted(by_name(each, is_exact) for each in value)
         elif isinstance(value, dict | types.MappingProxyType):
             items = [f"{describe(key)}:{describe(item)}" for key, item in list(value.items())]
         else:
@@ -181,12 +181,8 @@ def digest(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
 
-def by_name(value: Any) -> str:
-    return Describer(_by_name, ()).describe(value)
-
-
-def _by_name(_number: int, _value: Any) -> Depth:
-    return Depth.NAME
+def by_name(value: Any, is_exact: bool = False) -> str:
+    return Describer(lambda _number, _value: Depth.NAME, ()).describe(value, is_exact)
 
 
 def _is_an_object(value: Any) -> bool:

@@ -281,7 +281,3 @@ class Gatherer:
 
 def _module(name: str) -> ModuleType:
     return sys.modules.get(name) or import_module(name)
-
-
-def moved_files(evidence: Evidence, findings: Findings) -> dict[str, str]:
-    return dict(zip(evidence.files, findings.describer.files, strict=True))

@@ -106,7 +106,7 @@ class StoredGuards:
         }
         return StoredGuards(guards, list(output.guard_on_key_order), layouts)
 
-    def build(self, frame: Any, hooks: Any, builtins_name: str) -> CheckFunctionManager:
+    def build(self, frame: Any, hooks: Any, builtins_name: str) -> Any:
         state = {
             "local_scope": frame.f_locals,
             "global_scope": frame.f_globals,
@@ -123,9 +123,8 @@ class StoredGuards:
             "name_of_builtins_dict_key_in_fglobals": builtins_name,
         }
         output = OutputGraphCommon(OutputGraphGuardsState(**state), shape_env=True)  # type: ignore[arg-type]
-        return CheckFunctionManager(
-            frame.f_code, output, None, hooks.guard_fail_fn, hooks.guard_filter_fn
-        )
+        listeners = hooks.guard_fail_fn, hooks.guard_filter_fn
+        return CheckFunctionManager(frame.f_code, output, None, *listeners).guard_manager
 
 
 def reduced(guard: Guard) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ import marshal
 import re
 import sys
 import uuid
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -23,12 +23,18 @@ Restore = Callable[[Any], Any]
 
 
 def dumps(
-    describer: Describer, code: CodeType, stand_in: StandIn, addresses: Set[int], value: Any
+    parts: Iterable[Any],
+    describer: Describer,
+    code: CodeType,
+    stand_in: StandIn,
+    addresses: Set[int],
 ) -> bytes:
-    """What has been described is stored as its number, and so is `code`, the frame's own."""
+    """Each part is loaded by itself. What has been described is stored as its number."""
     file = io.BytesIO()
+    pickler = _Pickler(file, describer, code, stand_in, addresses)
     with pickling.refusing():
-        _Pickler(file, describer, code, stand_in, addresses).dump(value)
+        for part in parts:
+            pickler.dump(part)
     return file.getvalue()
 
 

@@ -4,10 +4,10 @@ Another process may have anything else there. The methods that take an `original
 `compat/patches.py`.
 """
 
+import enum
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch._dynamo.source import is_from_skip_guard_source
 from torch._dynamo.variables import (
@@ -19,14 +19,14 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._guards import Guard
 
+from firesteel.cache.fingerprints import CONSTANTS
 from firesteel.compat.patching import Original
 
 # Guards say all about these, or they hold no value of their own.
 _COVERED = (LazyVariableTracker, TensorVariable, SymNodeVariable, BaseListVariable)
 
 
-@dataclass(frozen=True)
-class Fold:
+class Fold(NamedTuple):
     """A call whose result became a constant."""
 
     function: Callable[..., Any]
@@ -34,7 +34,10 @@ class Fold:
     kwargs: dict[str, Any]
 
     def result(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
+        try:
+            return self.function(*self.args, **self.kwargs)
+        except Exception as error:  # Some have an answer only while they are traced.
+            return type(error)
 
 
 class Witness:
@@ -73,9 +76,9 @@ class Witness:
             self.waived.append(guard)
         return guard
 
-    def build_guards(self, original: Original, *args: Any, **more: Any) -> None:
-        original(*args, **more)
+    def build_guards(self, original: Original, *args: Any) -> None:
         self.guards = list(self.output.guards)
+        original(*args)
 
     def resume(self, original: Original, cache: Any, code: CodeType, *place: Any) -> CodeType:
         generated = original(cache, code, *place)
@@ -86,7 +89,7 @@ class Witness:
         size = len(tx.output.graph.nodes)
         result = original(function, tx, args, named)
         is_folded = len(tx.output.graph.nodes) == size and _is_constant(result)
-        if is_folded and result.as_python_constant() is not None:
+        if is_folded and _is_a_fact(result.as_python_constant()):
             given = [each.unwrap() for each in (*args, *named.values())]
             if all(
                 each.is_realized() and (_is_constant(each) or _is_object(each)) for each in given
@@ -116,6 +119,12 @@ class Witness:
 
 def _is_constant(variable: Any) -> bool:
     return not issubclass(type(variable), _COVERED[:3]) and variable.is_python_constant()
+
+
+def _is_a_fact(value: Any) -> bool:
+    """A call that gives anything else may do more than answer, and is not made again."""
+    is_data = type(value) in CONSTANTS or isinstance(value, tuple | list | enum.Enum)
+    return value is not None and (is_data or type(value).__name__.endswith("DeviceProperties"))
 
 
 def _is_object(variable: Any) -> bool:

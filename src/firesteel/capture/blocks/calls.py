@@ -72,7 +72,10 @@ def _inline(module: GraphModule, call: Node) -> None:
     graph, body, (held, *inputs) = module.graph, body_of(call), call.args
     assert isinstance(held, Node)
     is_aten = "block" not in body.meta
-    values = _run_on_fakes(body, map_arg(inputs, example_of), example_of(call))
+    fakes: Any = map_arg(inputs, example_of)
+    with tracing(None):
+        fake_mode = detect_fake_mode([*fakes, *example_of(call)])
+    values = run_on_fakes(body, fakes, fake_mode, None if is_aten else body.meta["block"].modes)
     copies = dict(zip(placeholders_of(body.graph), inputs, strict=True))
     with graph.inserting_before(call):
         for node in body.graph.nodes:
@@ -100,15 +103,15 @@ def _inline(module: GraphModule, call: Node) -> None:
             delattr(module, str(held.target))
 
 
-def _run_on_fakes(body: GraphModule, inputs: Sequence[Any], results: Any) -> dict[Node, Any]:
-    block, interpreter = body.meta.get("block"), Interpreter(body, garbage_collect_values=False)
-    with tracing(None):
-        fake_mode = detect_fake_mode([*inputs, *results])
-    assert fake_mode is not None
+def run_on_fakes(
+    module: GraphModule, inputs: Sequence[Any], fake_mode: Any, modes: Modes | None
+) -> dict[Node, Any]:
+    """The value of each node. An ATen graph needs no `modes`."""
+    interpreter = Interpreter(module, garbage_collect_values=False)
     with (
         _disable_current_modes(),
-        block.modes.entered() if block else torch.no_grad(),
-        nullcontext() if block else torch._C._DisableAutocast(),
+        modes.entered() if modes else torch.no_grad(),
+        nullcontext() if modes else torch._C._DisableAutocast(),
         fake_mode,
         enable_python_dispatcher(),
     ):

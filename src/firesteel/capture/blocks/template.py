@@ -53,7 +53,10 @@ class Template:
     def __init__(self, recording: Recording, result: Variable, block: Block) -> None:
         self._call, self._result, self._block = recording.call, result, block
         output = recording.output
-        self._given = {id(each) for each, _ in with_parts(_given_to(recording))} | recording.older
+        # What the call has put into a list was not given to it.
+        self._filled = {id(each.operands[0]) for each in recording.writes if type(each) is Step}
+        self._given = {id(each) for each, _ in with_parts(_given_to(recording), self._filled)}
+        self._older = self._given | recording.older
         self._writes = [each for each in recording.writes if self._is_older(_owner_of(each))]
         changed = [
             *recording.mutated,
@@ -179,7 +182,7 @@ class Template:
             raise Unlike("it writes beyond the end of a list")
 
     def _is_older(self, variable: Variable) -> bool:
-        return variable.source is not None or id(variable) in self._given
+        return variable.source is not None or id(variable) in self._older
 
     def _is_older_read(self, read: Touch | Attribute | Step) -> bool:
         return isinstance(read, Step) or self._is_older(read.owner)
@@ -217,9 +220,8 @@ class Template:
 
     def _fetched_twice(self, recording: Recording) -> Iterator[tuple[list[Variable], Variable]]:
         """What the call was given, and also took from a global or out of another object."""
-        given = {id(each) for each, _ in with_parts(_given_to(recording))}
         for taken, value in recording.fetched:
-            if id(value := value.unwrap()) in given:
+            if id(value := value.unwrap()) in self._given:
                 holders = [e for e in taken if is_under(value.source, name_of(e.source) or "?")]
                 if not taken or (holders and value not in [each.unwrap() for each in holders]):
                     yield holders, value
@@ -235,7 +237,9 @@ class Template:
             self._result,
             *(each for each in known.variables.values() if _is_a_leaf(each.unwrap())),
         ]
-        self._kept = list(with_parts(used))
+        self._kept = list(
+            with_parts(used, {id(_owner_of(each)) for each in self._writes} & self._filled)
+        )
         for variable, parts in self._kept:
             if type(variable) is TensorVariable:
                 try:

@@ -1,7 +1,7 @@
 """Dynamo's variables: its stand-ins for the values of the program that it traces."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -119,13 +119,16 @@ def parts_of(variable: Variable) -> Parts:
     return parts
 
 
-def with_parts(variables: Iterable[Variable]) -> Iterator[tuple[Variable, Parts]]:
-    """Each variable and all that it is made of, once, and before its children."""
+def with_parts(
+    variables: Iterable[Variable], closed: Set[int] = frozenset()
+) -> Iterator[tuple[Variable, Parts]]:
+    """Each variable and all that it is made of, once, and before its children. One whose id is in
+    `closed` is made of nothing, and so is like no other."""
     waiting, seen = deque(variables), set[int]()
     while waiting:
         if id(variable := waiting.popleft().unwrap()) not in seen:
             seen.add(id(variable))
-            parts = parts_of(variable)
+            parts = Parts([None], []) if id(variable) in closed else parts_of(variable)
             waiting += parts.children
             yield variable, parts
 
