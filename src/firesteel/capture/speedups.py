@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
+from torch._logging._internal import trace_log
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._mode_utils import no_dispatch
 
@@ -19,6 +20,11 @@ _KEYS = {
     kind.lower(): f"DispatchKeySet({kind}, ADInplaceOrView, Autograd{kind}, Autocast{kind})"
     for kind in ("CPU", "CUDA")
 }
+_GRAPH_LOGS = (
+    "graph_capture.__aot_graphs",
+    "graph_compile.__aot_graphs",
+    "graph_compile.__aot_joint_graph",
+)
 _TRACE_LOGS = ("output_graph.__trace_call", "symbolic_convert.__trace_source")
 
 
@@ -67,6 +73,14 @@ def _is_plain(tensor: Any) -> bool:
     is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor's, and ours
     is_primal = torch.autograd.forward_ad._current_level < 0
     return bool(is_whole) and is_alone and is_primal and tensor.grad_dtype == tensor.dtype
+
+
+def print_only_if_logged(original: Original, *args: Any) -> Any:
+    logs = (logging.getLogger(f"torch._functorch._aot_autograd.{name}") for name in _GRAPH_LOGS)
+    if not (trace_log.handlers or any(log.isEnabledFor(logging.INFO) for log in logs)):
+        (config,) = (each for each in args if hasattr(each, "enable_log"))
+        object.__setattr__(config, "enable_log", False)
+    return original(*args)
 
 
 def name_only_if_logged(original: Original, *args: Any) -> Any:

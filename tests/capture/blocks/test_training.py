@@ -233,7 +233,7 @@ def test_a_block_that_writes_to_its_input():
         return x
 
     reuses(
-        lambda compile: inferred(compile(Stack(Adding)), sample()), [DEPTH], "writes to a tensor"
+        lambda compile: inferred(compile(Stack(Adding)), sample()), [DEPTH - 1], "writes to a tensor"
     )
     reuses(training(Adding), [], again="history")
 

@@ -27,7 +27,7 @@ from firesteel.cache.entries import Ticket
 from firesteel.cache.frames import storing
 from firesteel.cache.frames.description import by_name
 from firesteel.cache.frames.evidence import Changed, Findings, Gatherer
-from firesteel.cache.frames.guards import StoredGuards
+from firesteel.cache.frames.guards import StoredGuards, conditions_in
 from firesteel.cache.frames.witness import Fold, Witness
 from firesteel.cache.store import Cache, make_key
 from firesteel.cache.surroundings import Reach, surroundings
@@ -78,7 +78,7 @@ class Entry:
         self._surroundings = surroundings(self._reach, settings)
         self.identity = make_key(
             values=[each.digests for each in self._evidence.rounds],
-            sizes=[g.code_list for g in witness.guards if g.create_fn_name() == "SHAPE_ENV"],
+            conditions=conditions_in(witness.guards),
             state=(self._results, self._surroundings),
         )
 

@@ -74,7 +74,8 @@ class Evidence:
             try:
                 values = eval(marshal.loads(each.code), findings.scope)
             except Exception as error:
-                raise Changed(f"a path leads nowhere: {error!r}") from error
+                lost = (r.path for r in each.readings if not _leads_somewhere(r.path, findings.scope))
+                raise Changed(f"{next(lost, 'a value')} is gone") from error
             for reading, value, known in zip(each.readings, values, each.digests, strict=True):
                 if findings.digest_of(reading, value) != known:
                     raise Changed(f"{reading.path} has changed")
@@ -189,12 +190,7 @@ class Gatherer:
         for variable, value in witness.readings():
             path = name_of(variable.source)
             if path not in known:
-                known[path] = False
-                with suppress(
-                    Exception
-                ):  # Some sources are only names for what the trace has made.
-                    eval(path or "", self._scope)
-                    known[path] = True
+                known[path] = _leads_somewhere(path or "", self._scope)
             is_instance = isinstance(variable, UserDefinedObjectVariable)
             if isinstance(variable.mutation_type, AttributeMutationNew) and is_instance:
                 value = type(value)
@@ -277,6 +273,15 @@ class Gatherer:
                         continue
                 raise Uncacheable(f"no path leads to {getattr(value, '__qualname__', type(value))}")
         return [Reading(f"___named({name!r})") for name in dict.fromkeys(names)]
+
+
+def _leads_somewhere(path: str, scope: dict[str, Any]) -> bool:
+    """Some sources are only names for what the trace has made."""
+    try:
+        eval(path, scope)
+    except Exception:
+        return False
+    return True
 
 
 def _module(name: str) -> ModuleType:

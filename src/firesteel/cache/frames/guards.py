@@ -86,6 +86,19 @@ def observations(
     )
 
 
+def conditions_in(guards: Iterable[Guard]) -> set[str]:
+    """What tells two lists of guards apart, where all that they look at is the same."""
+    found = set[str]()
+    for guard in guards:
+        given = getattr(guard.create_fn, "keywords", {}).values()
+        if (kind := guard.create_fn_name()) == "SHAPE_ENV":
+            found.update(guard.code_list or ())
+        elif not _OBSERVED[kind]:
+            texts = [getattr(each, "name", each) for each in given if isinstance(each, str | int | Source)]
+            found.add(f"{kind} {guard.name.partition('__builtins_dict')[0]} {texts}")
+    return found
+
+
 @dataclass(frozen=True)
 class StoredGuards:
     guards: Sequence[Guard]
