@@ -89,8 +89,8 @@ class Runner:
         contestants = []
         for compiler in ["eager", *compilers]:
             environment = self._environment(compiler, row.group, stack)
-            restarts = "warm" in self.plan.measures and row.group != "depth"
-            restarts = restarts and compiler in ("inductor", "firesteel", "aot_eager")
+            has_a_cache = compiler in ("inductor", "firesteel", "aot_eager")
+            restarts = "warm" in self.plan.measures and has_a_cache
             processes = []
             for _ in range(2 if restarts else 1):
                 processes.append(SubjectProcess(workload, compiler, self.plan.device, environment))

@@ -183,8 +183,11 @@ def _depth(results: Results) -> str:
         if row.group == "depth" and first_call and (report := row.figures["firesteel"].report):
             front_end = sum(report["seconds"].get(stage, 0.0) for stage in FRONT_END_STAGES)
             own = sum(report["seconds"].values()) - front_end
-            lines.append([name, *map(duration, (first_call, front_end, own))])
-    return _table(["Workload", "First call", "PyTorch's tracing", "Firesteel's stages"], lines)
+            warm = row.figure("firesteel", "warm_seconds")
+            cold = map(duration, (first_call, front_end, own))
+            lines.append([name, *cold, duration(warm) if warm else ""])
+    heading = ["Workload", "First call", "PyTorch's tracing", "Firesteel's stages", "Filled caches"]
+    return _table(heading, lines)
 
 
 def _workloads(results: Results) -> str:

@@ -45,4 +45,8 @@ WORKLOADS = {
     "llama_8b_int8_decoding": Entry("full_language", "decoding", GPU, 10),
     "llama_4_layers": Entry("language", "depth"),
     "llama_40_layers": Entry("language", "depth"),
+    "llama_4_layers_training": Entry("language", "depth"),
+    "llama_40_layers_training": Entry("language", "depth"),
+    "flux_4_layers": Entry("diffusion", "depth"),
+    "flux_40_layers": Entry("diffusion", "depth"),
 }

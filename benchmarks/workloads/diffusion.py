@@ -32,7 +32,18 @@ class Float8Linear(nn.Module):
 
 def flux_fp8(setup: Setup) -> Workload:
     """On a GPU: FLUX's width, at 1024 x 1024, with 6 of its 57 blocks."""
-    double, single, heads, side, words = setup.pick(cpu=(1, 2, 4, 12, 32), gpu=(2, 4, 24, 64, 512))
+    return _flux(setup, *setup.pick(cpu=(1, 2, 4, 12, 32), gpu=(2, 4, 24, 64, 512)))
+
+
+def flux_4_layers(setup: Setup) -> Workload:
+    return _flux(setup, double=2, single=2, heads=1, side=8, words=16)
+
+
+def flux_40_layers(setup: Setup) -> Workload:
+    return _flux(setup, double=20, single=20, heads=1, side=8, words=16)
+
+
+def _flux(setup: Setup, double: int, single: int, heads: int, side: int, words: int) -> Workload:
     text_width, pooled_width = setup.pick(cpu=(256, 256), gpu=(4096, 768))
 
     def make() -> nn.Module:

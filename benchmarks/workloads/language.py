@@ -34,28 +34,39 @@ def _llama(setup: Setup, layers: int, width: int) -> LlamaForCausalLM:
     return setup.build(lambda: LlamaForCausalLM(config))
 
 
-def _llama_inference(setup: Setup, layers: int, width: int) -> Workload:
-    tokens = 128
+def llama(setup: Setup) -> Workload:
+    layers, width, tokens = setup.pick(cpu=(4, 512, 128), gpu=(12, 1024, 128))
     model = _llama(setup, layers, width).eval()
     ids, compiled = setup.randint(model.vocab_size, 1, tokens), setup.compile(model)
     step = inference_step(lambda: compiled(ids, use_cache=False).logits)
     return Workload(step, f"{layers} layers of {width}, 1 x {tokens} tokens")
 
 
-def llama(setup: Setup) -> Workload:
-    return _llama_inference(setup, *setup.pick(cpu=(4, 512), gpu=(12, 1024)))
+def llama_training(setup: Setup) -> Workload:
+    return _training(setup, *setup.pick(cpu=(2, 512, 4, 128), gpu=(12, 1024, 8, 1024)))
+
+
+def llama_decoding(setup: Setup) -> Workload:
+    return _decoding(setup, *setup.pick(cpu=(4, 512, 256), gpu=(12, 1024, 1024)), tokens=16)
 
 
 def llama_4_layers(setup: Setup) -> Workload:
-    return _llama_inference(setup, layers=4, width=256)
+    return _decoding(setup, layers=4, width=256, capacity=64, tokens=1)
 
 
 def llama_40_layers(setup: Setup) -> Workload:
-    return _llama_inference(setup, layers=40, width=256)
+    return _decoding(setup, layers=40, width=256, capacity=64, tokens=1)
 
 
-def llama_training(setup: Setup) -> Workload:
-    layers, width, batch, tokens = setup.pick(cpu=(2, 512, 4, 128), gpu=(12, 1024, 8, 1024))
+def llama_4_layers_training(setup: Setup) -> Workload:
+    return _training(setup, layers=4, width=256, batch=2, tokens=32)
+
+
+def llama_40_layers_training(setup: Setup) -> Workload:
+    return _training(setup, layers=40, width=256, batch=2, tokens=32)
+
+
+def _training(setup: Setup, layers: int, width: int, batch: int, tokens: int) -> Workload:
     model = _llama(setup, layers, width)
     ids, compiled = setup.randint(model.vocab_size, batch, tokens), setup.compile(model)
     weights = list(model.parameters())
@@ -63,9 +74,7 @@ def llama_training(setup: Setup) -> Workload:
     return Workload(step, f"{layers} layers of {width}, {batch} x {tokens} tokens")
 
 
-def llama_decoding(setup: Setup) -> Workload:
-    layers, width, capacity = setup.pick(cpu=(4, 512, 256), gpu=(12, 1024, 1024))
-    tokens = 16
+def _decoding(setup: Setup, layers: int, width: int, capacity: int, tokens: int) -> Workload:
     model = _llama(setup, layers, width).eval()
     # The tokens are given, so that a near tie between two logits cannot send the runs apart.
     ids = [setup.randint(model.vocab_size, 1, 1) for _ in range(tokens)]

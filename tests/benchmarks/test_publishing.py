@@ -63,8 +63,8 @@ def test_a_rivals_mismatch_is_listed_and_its_figures_count(results):
 
 def test_depth_parts_our_time_from_pytorchs(results):
     report = {"seconds": {"capture": 3.0, "autograd": 2.0, "lower": 0.5, "build": 1.0}}
-    results.rows["deep"] = Row("depth", figures={"firesteel": Figures(7.0, report=report)})
-    assert "| deep | 7.0 s | 5.0 s | 1.5 s |" in render_tables(results)
+    results.rows["deep"] = Row("depth", figures={"firesteel": Figures(7.0, 2.0, report=report)})
+    assert "| deep | 7.0 s | 5.0 s | 1.5 s | 2.0 s |" in render_tables(results)
 
 
 def test_the_chart_is_svg_with_a_label_for_each_bar(results):

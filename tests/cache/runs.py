@@ -94,14 +94,14 @@ def run_in_a_fork(folder, statement):
 
 def build_here(_pool, requests):
     """Starting a build worker would take longer than all the rest of a run."""
-    return [worker_main.Outcome(worker_main._find(b)(*rest)) for b, *rest in requests]
+    return [worker_main.Outcome(worker_main._find(b)(*rest)) for b, *rest in requests.values()]
 
 
 def warm_up():
     """An unrelated compile, which imports and sets up what every run would have to."""
     layers = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LayerNorm(3), torch.nn.SiLU())
     compiled = firesteel.compile(lambda x: layers(x).cos(), strict=True)
-    observe(compiled, [torch.ones(5, 3, requires_grad=True)])
+    compiled(torch.ones(5, 3))  # With a CUDA build, no fork could follow a backward pass.
     firesteel.reset()
     counters.clear()
     gc.freeze()  # or each fork's collector would copy the whole heap
@@ -111,7 +111,8 @@ def serve():
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
     torch.set_num_threads(1)
-    workers.Pool.run, workers.Pool.warm_up = build_here, lambda *_: None
+    workers.Pool.run = build_here
+    workers.Pool.start = workers.Pool.warm_up = lambda *_: None
     warm_up()
     while sys.stdin.buffer.peek(1):
         pickle.dump(run_in_a_fork(*pickle.load(sys.stdin.buffer)), replies)

@@ -9,6 +9,7 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import funcname_cache, trace_rules
+from torch._logging._internal import trace_log
+from torch._subclasses.meta_utils import MetaConverter
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
@@ -316,6 +319,28 @@ def test_torch_alone_tokenizes_files_for_logs_that_are_off(monkeypatch):
     with switched_off("name_only_if_logged"), empty_cache():
         start(program, strict=True)
     assert __file__ in asked
+
+
+@pytest.mark.parametrize(
+    ("speed_up", "owner", "name"),
+    [
+        ("fake_directly", MetaConverter, "meta_tensor"),
+        ("print_only_if_logged", torch.fx.GraphModule, "print_readable"),
+    ],
+)
+def test_torch_alone_does_work_that_nobody_needs(speed_up, owner, name, monkeypatch):
+    monkeypatch.setattr(trace_log, "handlers", [])  # pytest's own
+
+    def calls():
+        with empty_cache(), mock.patch.object(owner, name, autospec=True) as spy:
+            spy.side_effect = original
+            start(lambda compile: compile(model)(torch.ones(3)), strict=True)
+        return spy.call_count
+
+    original, model = getattr(owner, name), torch.nn.Sequential(torch.nn.LayerNorm(3))
+    ours = calls()
+    with switched_off(speed_up):
+        assert calls() > ours
 
 
 def test_each_correction_has_a_test_that_switches_it_off_or_sees_it_fire():

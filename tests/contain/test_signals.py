@@ -12,7 +12,7 @@ import firesteel
 from firesteel.capture import partition
 from firesteel.contain.signals import passing_signals
 from firesteel.driver import pipeline
-from firesteel.runtime import launcher
+from firesteel.runtime import launcher, plan
 from firesteel.targets import tensors
 from tests.programs import assert_close, leaf
 
@@ -47,10 +47,11 @@ def step(x):
         (torch._dynamo.output_graph.OutputGraph, "compile_subgraph", 0),
         (partition, "_skip_detaches", 0),
         (pipeline, "lower", 0),
-        (pipeline, "build", 0),
+        (pipeline, "start_building", 0),
+        (plan, "_by_unit", 0),
         (pipeline, "lower", 1),
     ],
-    ids=["capture", "autograd", "lowering", "building", "backward"],
+    ids=["capture", "autograd", "lowering", "building", "waiting", "backward"],
 )
 def test_while_compiling(owner, name, skipped, strict, monkeypatch):
     original, calls = getattr(owner, name), itertools.count()

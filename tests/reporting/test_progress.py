@@ -9,8 +9,10 @@ import threading
 import time
 
 import pytest
+import torch
 from tqdm import tqdm
 
+import firesteel
 from firesteel.reporting.progress import Progress
 
 WHAT, WHY = "UNet.forward (model.py:12)", "first call"
@@ -285,3 +287,14 @@ with progress.compiling("parent", "first call"):
             pass
 """)
     assert re.findall(r"compiling (\w+)", done.stderr) == ["child", "parent"]
+
+
+def test_a_compile_names_its_model_and_why(monkeypatch):
+    seen, compiling = [], Progress.compiling
+    monkeypatch.setattr(Progress, "compiling", lambda *a: seen.append(a[1:]) or compiling(*a))
+    model, x = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()), torch.ones(2)
+    compiled = firesteel.compile(model, strict=True)
+    results = [torch.autograd.grad(f(x).sum(), model[0].bias) for f in (compiled, model)]
+    torch.testing.assert_close(*results)
+    assert seen[0][0].startswith("Sequential (") and seen[0][1] == "first call"
+    assert seen[-1][0].startswith("the backward pass")

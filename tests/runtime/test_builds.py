@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from firesteel.cache.store import Cache
-from firesteel.runtime.builds import Built, Job, build_all
+from firesteel.runtime.builds import Built, Job, build_all, start_all
 from firesteel.runtime.cores import cgroup_quotas
 from firesteel.runtime.worker_main import Request
 from firesteel.runtime.workers import Pool
@@ -29,7 +29,7 @@ def job(source, target=None, toolchain="1"):
 
 
 def run(pool, *sources, target=None):
-    return pool.run([Request(BUILDER, source, target) for source in sources])
+    return pool.run({str(n): Request(BUILDER, each, target) for n, each in enumerate(sources)})
 
 
 def eventually(condition):
@@ -52,8 +52,8 @@ def start(program, tmp_path):
     script.write_text(
         f"import os, sys, time\nsys.path.append({str(Path(__file__).parents[2])!r})\n"
         "from firesteel.runtime.workers import Pool, Request\npool = Pool(2)\n"
-        f"def run(source): return pool.run([Request({BUILDER!r}, source, sys.argv[1])])[0].code\n"
-        + program
+        f"def ask(source): return {{source: Request({BUILDER!r}, source, sys.argv[1])}}\n"
+        "def run(source): return pool.run(ask(source))[0].code\n" + program
     )
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen([sys.executable, script, tmp_path / "pid"], text=True, **pipes)
@@ -135,6 +135,15 @@ result = "met"
 """
     outcomes = run(Pool(2, idle_seconds=0.1, hang_seconds=60), meet, meet, target=str(tmp_path))
     assert [outcome.code for outcome in outcomes] == [b"met", b"met"]
+
+
+def test_a_job_that_was_started_is_built_meanwhile_and_only_once(tmp_path):
+    (runs := tmp_path / "runs").touch()
+    jobs = [job("open(target, 'a').write('x'); result = 1", str(runs))]
+    waits = [start_all(jobs, Cache(tmp_path / "cache")) for _ in range(2)]
+    eventually(runs.read_text)
+    assert [wait()[0].code for wait in waits] == [b"1", b"1"]
+    assert runs.read_text() == "x"
 
 
 def test_threads_get_their_own_results(tmp_path):

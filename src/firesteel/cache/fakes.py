@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch.fx import GraphModule
+from torch.fx import GraphModule, map_arg
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from firesteel.cache.shape_guards import ShapeGuards
@@ -22,9 +22,7 @@ class StoredFakes:
     def __init__(self, module: GraphModule) -> None:
         examples = [example_of(node) for node in placeholders_of(module.graph)]
         self._inputs = list(map(_Input, examples))
-        owners = (
-            e.fake_mode if isinstance(e, FakeTensor) else getattr(e, "node", 0) for e in examples
-        )
+        owners = (getattr(each, "fake_mode", getattr(each, "node", None)) for each in examples)
         shapes = next((each.shape_env for each in owners if each), None)
         self._hints, self._facts = ShapeGuards(shapes).everything() if shapes else ({}, [])
 
@@ -85,5 +83,5 @@ def _attach(module: GraphModule, inputs: list[Any], mode: Any, modes: Modes) -> 
         if node.op not in ("get_attr", "output"):
             node.meta["example_value"] = value
     for body, (call, *_) in bodies_in(module).items():
-        given = [example_of(each) for each in call.args[1:]]
+        given: Any = map_arg(list(call.args[1:]), example_of)
         _attach(body, given, mode, body.meta["block"].modes)

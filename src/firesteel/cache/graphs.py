@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx import Graph, GraphModule, map_arg
+from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.node import map_aggregate
 
@@ -29,21 +29,22 @@ def reduced(module: GraphModule) -> tuple[Any, ...]:
     """For pickle."""
     rows, bodies = [], {}
     for node in module.graph.nodes:
-        arguments = map_arg((node.args, node.kwargs), lambda each: _Value(each.name))
-        meta = {key: node.meta[key] for key in _KEPT if key in node.meta}
-        rows.append(_Row(node.op, node.target, arguments, node.name, meta))
+        arguments = map_arg((node.args, node.kwargs), _stand_in)
+        rows.append(_Row(node.op, node.target, arguments, node.name, _kept(node.meta)))
         if node.op in ("get_attr", "call_module"):
-            bodies[node.target] = getattr(module, str(node.target), None)
-            is_constant = "val" in node.meta and not is_fake(
-                bodies[node.target]
-            )  # of an ATen graph
-            if not (is_constant or isinstance(bodies[node.target], GraphModule)):
+            bodies[node.target] = held = getattr(module, str(node.target), None)
+            is_constant = "val" in node.meta and not is_fake(held)  # of an ATen graph
+            if not (is_constant or isinstance(held, GraphModule)):
                 raise Uncacheable(f"the graph holds {node.target} itself")
-    return _module_of, (
-        rows,
-        bodies,
-        {key: module.meta[key] for key in _KEPT if key in module.meta},
-    )
+    return _module_of, (rows, bodies, _kept(module.meta))
+
+
+def _stand_in(node: Node) -> Any:
+    return _Value(node.name)
+
+
+def _kept(meta: dict[str, Any]) -> dict[str, Any]:
+    return {key: meta[key] for key in _KEPT if key in meta}
 
 
 def _module_of(

@@ -54,8 +54,8 @@ class MovedFiles(dict[Line, Line]):
         self._files = files
 
     def get(self, line: Any, default: Any = None) -> Any:
-        file, number = super().get(line, line)
-        return self._files.get(file, file), number
+        moved: Any = super().get(line, line)
+        return self._files.get(moved[0], moved[0]), moved[1]
 
 
 class _Mesh(int):

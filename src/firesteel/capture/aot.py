@@ -22,7 +22,7 @@ from firesteel.capture.blocks.calls import inline_blocks
 from firesteel.capture.decompositions import decompositions
 from firesteel.capture.determinism import fill_empty_tensors
 from firesteel.capture.in_place import write_in_place
-from firesteel.capture.nodes import GraphFunction, example_of, placeholders_of
+from firesteel.capture.nodes import GraphFunction, bodies_in, example_of, placeholders_of
 from firesteel.capture.partition import partition
 from firesteel.capture.tensors import MemoryOrder, tensors_in
 from firesteel.compat.patches import Scope
@@ -51,6 +51,8 @@ def compile_with_autograd(
     try:
         return _trace(module, example_inputs, compile_aten)
     except UnusedResult:
+        for body in bodies_in(module):
+            body.meta["block"].obstacle = "a block has a result that gets no gradient"
         inline_blocks(module)
         return _trace(module, example_inputs, compile_aten)
 

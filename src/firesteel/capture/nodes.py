@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
@@ -51,6 +51,11 @@ def is_unpacking(node: Node) -> bool:
     return isinstance(source, Node) and isinstance(example_of(source), tuple | list)
 
 
+def position_of(pick: Node) -> int:
+    """Which of an op's several results the node takes."""
+    return cast(int, pick.args[1])
+
+
 def call_block(body: GraphModule, *inputs: Any) -> Any:
     """The op that stands for one call of a repeated block. See `capture/blocks/`."""
     if not torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL):
@@ -64,7 +69,7 @@ def block_calls(module: GraphModule) -> list[Node]:
 
 
 def body_of(call: Node) -> GraphModule:
-    return operator.attrgetter(call.args[0].target)(call.graph.owning_module)  # type: ignore[union-attr]
+    return operator.attrgetter(str(call.all_input_nodes[0].target))(call.graph.owning_module)
 
 
 def bodies_in(module: GraphModule) -> dict[GraphModule, list[Node]]:

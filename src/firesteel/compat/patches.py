@@ -387,9 +387,11 @@ SETTINGS: dict[Scope, dict[str, object]] = {
         "dynamo.skip_nnmodule_hook_guards": False,  # a hook that is added later must take effect
         # or a weight whose `.data` is replaced is still taken to have its old type and layout
         "dynamo.skip_tensor_guards_with_matching_dict_tags": False,
+        # It would skip the guard that a block is still like the first, which shows it no dict.
+        "dynamo.use_recursive_dict_tags_for_guards": False,
         "dynamo.suppress_errors": False,  # a fault must reach us
         "dynamo.record_runtime_overhead": False,  # a profiler's mark, which costs every call
-        # Left whole, a nested region would be a library call. Equal kernels build once anyway.
+        # Left whole, a nested region would be a library call. We find repeated blocks ourselves.
         **({"dynamo.inline_invoke_subgraph": True} if RELEASE >= (2, 12) else {}),
     },
     Scope.OPTIONAL_BREAKS: {"dynamo.use_numpy_random_stream": True},  # and not torch's generator

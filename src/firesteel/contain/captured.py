@@ -86,11 +86,11 @@ class History:
         users = (user for node in graph.find_nodes(op="get_attr") for user in node.users)
         self._is_hidden = any(user.target is not call_block for user in users)  # in a subgraph
         results = [example_of(node) for node in results_of(graph)]
-        ends = {
+        ends: dict[tuple[int, bool], tuple[Any, int]] = {
             (index, is_base): (end.grad_fn, end.output_nr)
             for index, result in enumerate(results)
             for is_base, end in ((False, result), (True, getattr(result, "_base", None)))
-            if getattr(end, "grad_fn", None) is not None
+            if isinstance(end, torch.Tensor) and end.grad_fn is not None
         }
         given = dict(enumerate(map(example_of, placeholders_of(graph))))
         inputs = {_place(fake): n for n, fake in given.items() if getattr(fake, "requires_grad", 0)}

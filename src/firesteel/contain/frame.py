@@ -96,16 +96,8 @@ class FrameHook:
                 return attempt()
             history = state.setdefault("firesteel", History())
             fullgraph = isinstance(getattr(callback, _INNER), ConvertFrameAssert)
-            recovery = FrameRecovery(
-                attempt,
-                frame,
-                history,
-                fullgraph,
-                reporter,
-                callback.hooks,
-                state,
-                cache_entry is None,
-            )
+            for_stored = callback.hooks, state, cache_entry is None
+            recovery = FrameRecovery(attempt, frame, history, fullgraph, reporter, *for_stored)
             return _in_first_fit_order(recovery.convert(), history, backend)
 
         return convert_contained
@@ -205,9 +197,8 @@ class FrameRecovery:
 
     def _restart(self) -> Any:
         """None for a frame that Dynamo will pass over, or that no cache is for."""
-        is_off = torch._dynamo.config.disable or is_in_torch_dispatch_mode(
-            include_infra_modes=False
-        )
+        is_in_a_mode = is_in_torch_dispatch_mode(include_infra_modes=False)
+        is_off = torch._dynamo.config.disable or is_in_a_mode
         if self.reporter.is_own and not is_off and patching.is_whole(Scope.WITNESS):
             with optional("look up", self.reporter.settings.strict, "frame"):
                 # Imported here, so that a torch that has moved what this needs only misses.

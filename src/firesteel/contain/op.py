@@ -1,10 +1,11 @@
 """Recovery from a fault in our own stages: the op to blame becomes a call to ATen."""
 
 import os
+import threading
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Protocol
@@ -42,7 +43,7 @@ from firesteel.driver.artifact import Artifact, SavedLayouts
 from firesteel.driver.dump import Dump
 from firesteel.driver.pipeline import Pipeline
 from firesteel.ir.origin import CompilerError, Origin
-from firesteel.reporting.records import GraphRecord
+from firesteel.reporting.records import GraphRecord, Time
 from firesteel.reporting.summary import place
 from firesteel.targets.target import Run
 
@@ -53,6 +54,7 @@ _FEW_OPS = 2
 _MOST_KINDS = 3
 
 Test = Callable[[Run], object]  # raises if the compiled graph is no good
+Loading = Callable[[], tuple[Artifact, Run, GraphRecord]]  # waits for the kernels
 
 
 class Provenance(Protocol):
@@ -82,22 +84,28 @@ class GuardedArtifact:
         self, role: str, provenance: Provenance, reporter: Reporter, cached: Artifact | None
     ) -> None:
         self._role, self._provenance, self._reporter = role, provenance, reporter
-        self.saved_layouts: SavedLayouts = {}
         if not cached:
             self._open_blocks()
         self._excluded = set() if cached else overridden_nodes(self._module)
         self._blamed: list[tuple[Origin, ...]] = []
         self._state = State.FIRST_CALL
         self._untried: Artifact | None = None  # It holds every kernel's source, so not for long.
-        # A backward graph is compiled outside any frame's capture.
-        places = (
-            (place(e.file, e.line) for e in reporter.captured.beginning)
-            if reporter.captured
-            else ()
-        )
-        what = " from ".join([f"the {role} pass", *map(os.path.basename, places)])
-        with passing_signals(), reporter.journal.progress.compiling(what, "first call"):
-            self._start(cached)
+        self._loading: Loading | None = None
+        self._loading_lock = threading.Lock()
+        with self._compiling():
+            try:
+                self._loading = self._start_loading(self._excluded, cached)
+            except Exception as error:
+                self._did_not_compile(error)
+                self._start()
+        # Others are built while Dynamo goes on, side by side with the rest of their frame's graphs.
+        if cached or role == "backward":
+            self._finish_loading()
+
+    @property
+    def saved_layouts(self) -> SavedLayouts:
+        self._finish_loading()
+        return self._saved_layouts
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
         if self._state is State.FIRST_CALL:
@@ -108,6 +116,7 @@ class GuardedArtifact:
 
     @passing_signals()
     def _run_first(self, inputs: list[Any]) -> Sequence[Any]:
+        self._finish_loading()
         written, is_repeatable = self._effects.written, self._effects.is_repeatable
         if is_repeatable and self._reporter.settings.verify:
             self._verify(inputs)
@@ -207,33 +216,50 @@ class GuardedArtifact:
             if is_tuned or has_convolution or overridden_nodes(body):
                 inline_blocks(self._module, calls)
 
-    def _start(self, cached: Artifact | None = None) -> None:
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Much of this happens outside any frame's capture."""
+        captured, progress = self._reporter.captured, self._reporter.journal.progress
+        places = [place(each.file, each.line) for each in captured.beginning] if captured else []
+        what = " from ".join([f"the {self._role} pass", *map(os.path.basename, places)])
+        with passing_signals(), progress.compiling(what, "first call"):
+            yield
+
+    def _finish_loading(self) -> None:
+        with self._loading_lock:
+            if self._loading:
+                with self._compiling():
+                    self._start(self._loading)
+                self._loading = None
+
+    def _start(self, loading: Loading | None = None) -> None:
         """Load an artifact without the ops that have been blamed, or else leave all to ATen."""
         while self._state is not State.EAGER:
             try:
-                artifact, self._run, record = self._load(self._excluded, cached)
+                artifact, self._run, record = (loading or self._start_loading(self._excluded))()
             except Exception as error:
-                # In strict mode the report raises our own error, once it has saved the graph.
-                if must_pass(error, self._reporter) and not isinstance(error, CompilerError):
-                    raise
-                cached = None
-                self._blame("compiling", error, lambda run: None, ())
+                loading = None
+                self._did_not_compile(error)
             else:
                 self._effects, self._untried = artifact.effects, artifact
-                self.saved_layouts = artifact.saved_layouts
+                self._saved_layouts = artifact.saved_layouts
                 break
         else:
             self._run, self._effects = self._run_in_aten, effects_of(self._module)
-            self.saved_layouts = {}
+            self._saved_layouts = {}
             record = GraphRecord(self._role, (), tuple(map(origin_of, self._nodes)), 0, {})
         # A backward graph frees its inputs as it goes; those of the others outlive the call anyway.
         is_pure = self._effects.is_repeatable and not self._effects.written
         self._keeps_inputs = is_pure and self._role != "backward"
         self._reporter.journal.record(record, key=(self._provenance.key, self._role))
 
-    def _load(
-        self, excluded: Set[str], artifact: Artifact | None = None
-    ) -> tuple[Artifact, Run, GraphRecord]:
+    def _did_not_compile(self, error: Exception) -> None:
+        # In strict mode the report raises our own error, once it has saved the graph.
+        if must_pass(error, self._reporter) and not isinstance(error, CompilerError):
+            raise error
+        self._blame("compiling", error, lambda run: None, ())
+
+    def _start_loading(self, excluded: Set[str], artifact: Artifact | None = None) -> Loading:
         settings = self._reporter.settings
         dump = Dump(settings.dump, self._role) if settings.dump else None
         pipeline = Pipeline(settings, Cache(settings.cache), dump)
@@ -245,7 +271,15 @@ class GuardedArtifact:
                     graph = read_graph(self._module, self._role)
                 layouts = self._provenance.saved_layouts() if self._role == "backward" else None
                 artifact = pipeline.compile(graph, excluded, layouts)
-            return artifact, *pipeline.load(artifact)
+            wait = pipeline.start_loading(artifact)
+        for stage in list(pipeline.seconds):  # Now, or they would count as tracing as well.
+            self._reporter.journal.record(Time(stage, pipeline.seconds.pop(stage)), stage)
+
+        def finish() -> tuple[Artifact, Run, GraphRecord]:
+            with _disable_current_modes(), collecting_rarely():
+                return artifact, *wait()
+
+        return finish
 
     def _blame(self, stage: str, error: Exception, test: Test, inputs: Sequence[Any]) -> None:
         """Exclude more ops, or else give up on the graph. Either way the next attempt differs."""
@@ -317,7 +351,7 @@ class GuardedArtifact:
 
     def _fails_without(self, more: Set[str], test: Test) -> bool:
         try:
-            test(self._load(self._excluded | more)[1])
+            test(self._start_loading(self._excluded | more)()[1])
         except Exception:
             return True
         return False

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,8 +19,8 @@ from firesteel.ir.verifier import verify
 from firesteel.lowering.graph import Graph, Layout
 from firesteel.lowering.lower import lower
 from firesteel.reporting.records import GraphRecord, KernelRecord
-from firesteel.runtime.builds import KeyValueStore
-from firesteel.runtime.plan import Targets, build, build_now, load, make_plan
+from firesteel.runtime.builds import Built, KeyValueStore
+from firesteel.runtime.plan import Targets, build_now, load, make_plan, start_building
 from firesteel.schedule.layouts import dimension_order
 from firesteel.schedule.passes import passes
 from firesteel.settings import Settings
@@ -64,9 +64,19 @@ class Pipeline:
         return Artifact(graph.role, graph.effects, interface_of(graph), devices, plan, layouts)
 
     def load(self, artifact: Artifact) -> tuple[Run, GraphRecord]:
+        return self.start_loading(artifact)()
+
+    def start_loading(self, artifact: Artifact) -> Callable[[], tuple[Run, GraphRecord]]:
+        """The kernels are built while the caller goes on. The function waits for them."""
+        with self.stage("building"):
+            return partial(self._load, artifact, start_building(artifact.plan, self.store))
+
+    def _load(
+        self, artifact: Artifact, wait: Callable[[], list[list[Built]]]
+    ) -> tuple[Run, GraphRecord]:
         plan = artifact.plan
         with self.stage("building"):
-            built = build(plan, self.store)
+            built = wait()
         with self.stage("loading"):
             run = load(plan, built, self._targets(artifact.devices), self.settings.mode)
         units = [(plan.units[launch.unit], launch.origins) for launch in plan.launches]

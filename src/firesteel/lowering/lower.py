@@ -129,7 +129,7 @@ class _Lowering:
         if isinstance(graph := node.function, Graph):
             if not graph.lowered:
                 graph.lowered.append(Body(lower(graph, self.devices)))
-            return blocks.call(self.builder, node, *graph.lowered, self._for_call(node.args))
+            return blocks.call(self.builder, node, graph.lowered[0], self._for_call(node.args))
         if is_view(node):
             base = self._value(node.args[0])
             if view := lower_view(node, base, base.buffer.storage in self.input_storages):

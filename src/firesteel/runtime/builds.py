@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -61,19 +61,30 @@ def warm_up(builder: str) -> None:
 
 def build_all(jobs: Sequence[Job], cache: KeyValueStore) -> list[Built]:
     """One result for each job, in order. A job that fails does not disturb the others."""
+    return start_all(jobs, cache)()
+
+
+def start_all(jobs: Sequence[Job], cache: KeyValueStore) -> Callable[[], list[Built]]:
+    """The workers build while the caller goes on. Gives a function that waits for the results."""
     keys = [cache.key(job=job) for job in jobs]
     distinct = dict(zip(keys, jobs, strict=True))
     results = {key: built for key in distinct if (built := _recall(cache, key))}
     missing = {key: job for key, job in distinct.items() if key not in results}
     # The longest go first, so that no worker is left alone with a long one at the end.
-    order = sorted(missing, key=lambda key: len(missing[key].source), reverse=True)
-    requests = [
-        Request(job.builder, job.source, job.target) for job in map(missing.__getitem__, order)
-    ]
-    for key, outcome in zip(order, _pool.run(requests), strict=True):
-        _remember(cache, key, outcome)
-        results[key] = Built(outcome.code, outcome.error, cached=False)
-    return [results[key] for key in keys]
+    order = sorted(missing.items(), key=lambda item: len(item[1].source), reverse=True)
+    requests = {key: Request(job.builder, job.source, job.target) for key, job in order}
+    _pool.start(requests)
+
+    def wait() -> list[Built]:
+        # An earlier graph may have had some of the same kernels, and has taken those over.
+        results.update({key: built for key in requests if (built := _recall(cache, key))})
+        rest = {key: request for key, request in requests.items() if key not in results}
+        for key, outcome in zip(rest, _pool.run(rest), strict=True):
+            _remember(cache, key, outcome)
+            results[key] = Built(outcome.code, outcome.error, cached=False)
+        return [results[key] for key in keys]
+
+    return wait
 
 
 def _recall(cache: KeyValueStore, key: str) -> Built | None:

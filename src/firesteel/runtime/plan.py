@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from firesteel.ir.device import Devices
@@ -11,7 +11,7 @@ from firesteel.ir.host import HostProgram, Launch, LibraryCall
 from firesteel.ir.origin import CompilerError, Origin
 from firesteel.ir.printer import canonical_text
 from firesteel.ir.program import Kernel, Program
-from firesteel.runtime.builds import Built, Job, KeyValueStore, build_all
+from firesteel.runtime.builds import Built, Job, KeyValueStore, build_all, start_all
 from firesteel.runtime.host import host_program_of
 from firesteel.runtime.launcher import Linker
 from firesteel.runtime.replay.replayer import Replayer
@@ -107,8 +107,8 @@ def build_now(store: KeyValueStore, code: Code) -> bytes:
     return built.code
 
 
-def build(plan: Plan, store: KeyValueStore) -> list[list[Built]]:
-    """For each unit, its own binary and then those of its helpers."""
+def start_building(plan: Plan, store: KeyValueStore) -> Callable[[], list[list[Built]]]:
+    """The function waits for each unit's own binary, and then those of its helpers."""
     jobs = [
         [
             Job(code.builder, source, code.chip, code.toolchain)
@@ -116,7 +116,13 @@ def build(plan: Plan, store: KeyValueStore) -> list[list[Built]]:
         ]
         for code in (unit.code for unit in plan.units)
     ]
-    results = iter(build_all([job for parts in jobs for job in parts], store))
+    return partial(_by_unit, plan, jobs, start_all([job for parts in jobs for job in parts], store))
+
+
+def _by_unit(
+    plan: Plan, jobs: list[list[Job]], wait: Callable[[], list[Built]]
+) -> list[list[Built]]:
+    results = iter(wait())
     built = [[next(results) for _ in parts] for parts in jobs]
     errors = {n: each.error for n, parts in enumerate(built) for each in parts if each.code is None}
     if errors:

@@ -15,7 +15,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
@@ -120,6 +120,7 @@ class Pool:
         self._changed = threading.Condition()
         self._waiting: deque[_Task] = deque()
         self._seats: list[_Seat] = []
+        self._ahead: dict[str, _Task] = {}  # started, and not yet asked for
         if sys.platform != "win32":
             # Holding the lock means that no fork happens while a worker's pipes are being made.
             os.register_at_fork(
@@ -132,22 +133,38 @@ class Pool:
         with self._changed:
             self._hire(self._size, builder)
 
-    def run(self, requests: Sequence[Request]) -> list[Outcome]:
-        tasks = [_Task(request.builder, pickle.dumps(request)) for request in requests]
+    def start(self, requests: Mapping[str, Request]) -> None:
+        """Begin without waiting. `run` takes the work over, under the same names."""
+        with self._changed:
+            for name, request in requests.items():
+                self._ahead[name] = self._ahead.get(name) or self._enqueue(request)
+
+    def run(self, requests: Mapping[str, Request]) -> list[Outcome]:
+        tasks: list[_Task] = []
         with self._changed:
             try:
-                self._waiting.extend(tasks)
-                self._changed.notify_all()
+                for name, request in requests.items():
+                    started = self._ahead.pop(name, None)
+                    tasks.append(started or self._enqueue(request))
                 for task in tasks:
                     while task.outcome is None:
-                        busy = sum(seat.task is not None for seat in self._seats)
-                        self._hire(busy + len(self._waiting), task.builder)
+                        self._hire_enough(task.builder)
                         self._end_hung_tasks()
                         self._changed.wait(_POLL_SECONDS)
             except BaseException:
                 self._abandon(set(tasks))
                 raise
         return [cast(Outcome, task.outcome) for task in tasks]
+
+    def _enqueue(self, request: Request) -> _Task:
+        self._waiting.append(task := _Task(request.builder, pickle.dumps(request)))
+        self._hire_enough(task.builder)
+        self._changed.notify_all()
+        return task
+
+    def _hire_enough(self, builder: str) -> None:
+        busy = sum(seat.task is not None for seat in self._seats)
+        self._hire(busy + len(self._waiting), builder)
 
     def _hire(self, wanted: int, builder: str) -> None:
         while len(self._seats) < min(wanted, self._size):
@@ -235,3 +252,4 @@ class Pool:
                 seat.worker.close()
                 seat.worker.process.returncode = 0  # it is not this process's child to wait for
         self._changed, self._waiting, self._seats = threading.Condition(), deque(), []
+        self._ahead = {}

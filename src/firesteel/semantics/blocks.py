@@ -16,6 +16,7 @@ from firesteel.capture.nodes import (
     needs_gradient,
     ops_of,
     placeholders_of,
+    position_of,
     results_of,
 )
 from firesteel.capture.tensors import storage_of
@@ -42,11 +43,11 @@ def settle_blocks(module: GraphModule, inputs: Sequence[Any], journal: Journal) 
 def _drop_unused_results(module: GraphModule, body: GraphModule, calls: Sequence[Node]) -> None:
     """One that needs a gradient is dropped call by call, or backward would be given zeros."""
     ends = results_of(body.graph)
-    used = {call: {pick.args[1] for pick in call.users if pick.users} for call in calls}
-    shared = {n for each in used.values() for n in each if not needs_gradient(ends[n])}  # type: ignore[index]
+    used = {call: {position_of(pick) for pick in call.users if pick.users} for call in calls}
+    shared = {n for each in used.values() for n in each if not needs_gradient(ends[n])}
     names: dict[tuple[Any, ...], str] = {}
     for call in calls:
-        kept = tuple(sorted(used[call] | shared))  # type: ignore[type-var]
+        kept = tuple(sorted(used[call] | shared))
         if len(kept) == len(ends):
             continue
         held: Any = call.args[0]
@@ -61,7 +62,7 @@ def _drop_unused_results(module: GraphModule, body: GraphModule, calls: Sequence
         call.meta["example_value"] = tuple(example_of(call)[position] for position in kept)
         for pick in list(call.users):
             if pick.users:
-                pick.update_arg(1, kept.index(pick.args[1]))
+                pick.update_arg(1, kept.index(position_of(pick)))
             else:
                 module.graph.erase_node(pick)
         module.recompile()

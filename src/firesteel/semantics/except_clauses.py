@@ -73,7 +73,8 @@ def _checks(target: Any, arguments: Sequence[Any]) -> bool:
     if target is call_block:
         graph = arguments[0].tracer.output_graph
         ops = calls_of(graph.nn_modules[arguments[0].node.target].graph)
-        return any(_checks(each.target, map_arg(each.args, Proxy)) for each in ops)
+        as_proxy: Any = Proxy
+        return any(_checks(each.target, map_arg(each.args, as_proxy)) for each in ops)
     if (op := op_behind(target)) in _CHECK_INTEGERS:
         operands = [example_of(a.node) for a in tree_leaves(arguments[1:2]) if isinstance(a, Proxy)]
         return any(torch.is_tensor(value) and not value.is_floating_point() for value in operands)

@@ -42,7 +42,7 @@ def test_a_first_block_whose_input_needs_no_gradient_is_apart():
         model = Stack()
         return trained(model, compile(model), sample())
 
-    reuses(program, [DEPTH - 1], again="need of gradients")
+    reuses(program, [DEPTH - 1], again="requires_grad")
 
 
 def test_frozen_blocks_among_the_others():
@@ -229,12 +229,11 @@ def test_a_gradient_of_another_layout():
 def test_a_block_that_writes_to_its_input():
     @block_of
     def Adding(self, x):
-        x += self.mix(x.sin())
+        x += self.mix(x * 2)
         return x
 
-    reuses(
-        lambda compile: inferred(compile(Stack(Adding)), sample()), [DEPTH - 1], "writes to a tensor"
-    )
+    reason = "writes to a tensor"
+    reuses(lambda compile: inferred(compile(Stack(Adding)), sample()), [DEPTH - 1], reason)
     reuses(training(Adding), [], again="history")
 
 

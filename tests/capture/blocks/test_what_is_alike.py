@@ -112,8 +112,9 @@ CHANGES = {
     "a builtin": lambda block: setattr(block, "activation", torch.tanh),
     "a lambda": lambda block: setattr(block, "activation", lambda x: x * 3),
     "a bias": lambda block: setattr(block.up, "bias", None),
-    "a hook": lambda block: block.register_forward_hook(lambda _, args, y: y * 2),
-    "a child's hook": lambda block: block.up.register_forward_pre_hook(lambda _, args: -args[0]),
+    # A hook's own number counts up in a process, and would differ at the second start.
+    "a hook": lambda block: block._forward_hooks.update({0: lambda _, args, y: y * 2}),
+    "a child's hook": lambda block: block.up._forward_pre_hooks.update({0: lambda _, xs: -xs[0]}),
     "an adapter": lambda block: setattr(block, "up", Adapted(block.up)),
     "a child's class": lambda block: setattr(block, "norm", nn.RMSNorm(WIDTH)),
     "its class": lambda block: setattr(block, "__class__", Other),
@@ -151,6 +152,18 @@ def test_so_does_one_that_comes_to_differ_later(change):
         return before, inferred(compiled, x)
 
     compare(program)
+
+
+@torch._dynamo.config.patch(use_recursive_dict_tags_for_guards=True)
+def test_torchs_shortcut_for_unchanged_modules_does_not_hide_that():
+    def program(compile):
+        model, x = Stack(), sample()
+        compiled = compile(model)
+        before = [inferred(compiled, x) for _ in range(2)]
+        model.blocks[2].scale = 3.0
+        return before, inferred(compiled, x)
+
+    compare(program, needs=["dynamo.use_recursive_dict_tags_for_guards"])
 
 
 def test_the_report_names_what_differs():

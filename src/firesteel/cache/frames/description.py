@@ -118,12 +118,9 @@ class Describer:
         is_at_home = function.__globals__ is getattr(sys.modules.get(home), "__dict__", None)
         marks = {name: each for name, each in vars(function).items() if "dynamo" in name}
         held = held_by(function) if depth is Depth.WHOLE else held_by(function)[:2]
-        names = (
-            function.__module__,
-            function.__qualname__,
-            hidden_builtins(code, function.__globals__),
-        )
-        return f"{home} {is_at_home} {names} {code_digest(code)} {self.describe((held, sorted(marks)))}"
+        names = home, is_at_home, function.__module__, function.__qualname__
+        hidden = hidden_builtins(code, function.__globals__)
+        return f"{names} {hidden} {code_digest(code)} {self.describe((held, sorted(marks)))}"
 
     def _class(self, kind: type, depth: Depth) -> str:
         name = f"class {kind.__module__}.{kind.__qualname__}"

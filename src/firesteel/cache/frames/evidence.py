@@ -9,16 +9,17 @@ import marshal
 import re
 import sys
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from pkgutil import resolve_name
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.trace_rules import _maybe_init_lazy_module
 from torch._dynamo.variables import UserDefinedObjectVariable
 from torch._dynamo.variables.base import AttributeMutationNew
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
@@ -45,6 +46,9 @@ class Changed(Exception):
 class Reading:
     path: str  # Python, over the frame's locals `L` and globals `G`
     how: Any = None  # `EXACT`, or for a tensor the sizes and strides that were fixed
+
+    def needs(self, global_names: Set[str]) -> bool:
+        return not global_names.isdisjoint(_GLOBAL.findall(self.path))
 
 
 @dataclass
@@ -74,7 +78,8 @@ class Evidence:
             try:
                 values = eval(marshal.loads(each.code), findings.scope)
             except Exception as error:
-                lost = (r.path for r in each.readings if not _leads_somewhere(r.path, findings.scope))
+                paths = (reading.path for reading in each.readings)
+                lost = (path for path in paths if not _leads_somewhere(path, findings.scope))
                 raise Changed(f"{next(lost, 'a value')} is gone") from error
             for reading, value, known in zip(each.readings, values, each.digests, strict=True):
                 if findings.digest_of(reading, value) != known:
@@ -94,6 +99,8 @@ class Findings:
             self.imports = {alias: _module(name) for alias, name in evidence.imports.items()}
         except ImportError as error:
             raise Changed(str(error)) from error
+        for name in evidence.imports.values():  # Dynamo warms einops up before it first reads it.
+            _maybe_init_lazy_module(SimpleNamespace(__module__=name))
         self.installed: dict[str, Any] = {evidence.builtins_name: frame.f_builtins}
         found = ChainMap(self.installed, self.imports, frame.f_globals)
         self.scope = {**_get_closure_vars(), **_HELPERS, "L": frame.f_locals, "G": found}
@@ -122,18 +129,9 @@ class Findings:
             raise Uncacheable("an input is not a plain tensor")
         fixed = zip((*tensor.shape, *tensor.stride()), (*sizes, *strides), strict=False)
         facts = (
-            (
-                tensor.dtype,
-                tensor.device,
-                tensor.dim(),
-                [n if is_fixed else None for n, is_fixed in fixed],
-            ),
-            (
-                tensor.requires_grad,
-                tensor.is_leaf,
-                tensor._is_view(),
-                str(torch._C._dispatch_keys(tensor)),
-            ),
+            (tensor.dtype, tensor.device, tensor.dim(), str(torch._C._dispatch_keys(tensor))),
+            [number if is_fixed else None for number, is_fixed in fixed],
+            (tensor.requires_grad, tensor.is_leaf, tensor._is_view()),
             (tensor.grad_dtype if tensor.is_leaf else None, all(sizes) and tensor.storage_offset()),
             [sorted(getattr(tensor, f"_dynamo_{mark}_indices", ())) for mark in _MARKS],
             [vars(tensor).get(f"_dynamo_{mark}") for mark in ("dynamic_range", "unbacked_bounds")],
@@ -167,18 +165,16 @@ class Gatherer:
         self.evidence.depths, self.evidence.files = describer.depths, describer.files
 
     def _guarded(self, witness: Witness) -> Iterator[Reading]:
-        for source, path, how in observations(
-            [*witness.guards, *witness.waived], self._output.guard_on_key_order
-        ):
+        guards = [*witness.guards, *witness.waived]
+        for source, path, how in observations(guards, self._output.guard_on_key_order):
             if how == TENSOR:
                 layout = self._output.input_source_to_sizes_strides[source]
                 fixed = (tuple(map(is_concrete_int, layout[part])) for part in ("size", "stride"))
                 yield Reading(path, tuple(fixed))
             elif how == IDENTITY:
                 value = eval(path, self._scope)
-                self._note(
-                    value, Depth.CODE if isinstance(value, type | FunctionType) else Depth.WHOLE
-                )
+                is_code = isinstance(value, type | FunctionType)
+                self._note(value, Depth.CODE if is_code else Depth.WHOLE)
                 yield Reading(path)
             else:
                 if path.startswith("type("):
@@ -210,9 +206,8 @@ class Gatherer:
         """The values that are noted stay alive as long as the witness does."""
         if self._depths.get(id(value), Depth.NAME) < depth and type(value) not in CONSTANTS:
             self._depths[id(value)] = depth
-            for each in (
-                (*value.__mro__[1:], type(value)) if isinstance(value, type) else [type(value)]
-            ):
+            bases = value.__mro__[1:] if isinstance(value, type) else ()
+            for each in (*bases, type(value)):
                 self._note(each, Depth.CODE)
             if inner := getattr(value, "__func__", None) if isinstance(value, _METHODS) else None:
                 self._note(inner, depth)
@@ -221,19 +216,13 @@ class Gatherer:
         found: dict[str, tuple[int, bool] | str] = {}
         while True:
             waiting = self._own.keys() - self.findings.installed.keys() - found.keys()
-            ready = [each for each in readings if waiting.isdisjoint(_GLOBAL.findall(each.path))]
-            self._add(Round(found, ready))
-            readings = [
-                each for each in readings if not waiting.isdisjoint(_GLOBAL.findall(each.path))
-            ]
-            found = {
-                name: place
-                for name in sorted(waiting)
-                if (place := self._place_of(self._own[name]))
-            }
+            self._add(Round(found, [each for each in readings if not each.needs(waiting)]))
+            readings = [each for each in readings if each.needs(waiting)]
+            places = {name: self._place_of(self._own[name]) for name in sorted(waiting)}
+            found = {name: place for name, place in places.items() if place}
             if not found and not (readings := readings + self._by_their_names()):
                 return
-            if not found and not any(waiting.isdisjoint(_GLOBAL.findall(e.path)) for e in readings):
+            if not found and all(each.needs(waiting) for each in readings):
                 raise Uncacheable(f"no path leads to {readings[0].path}")
 
     def _add(self, round_: Round) -> None:
@@ -250,21 +239,18 @@ class Gatherer:
             return describer.numbers[id(value)], False
         if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
             return value.__name__
-        functions = (pair for pair in enumerate(describer.values) if type(pair[1]) is FunctionType)
-        return next(
-            ((number, True) for number, each in functions if each.__globals__ is value), None
-        )
+        for number, each in enumerate(describer.values):
+            if type(each) is FunctionType and each.__globals__ is value:
+                return number, True
+        return None
 
     def _by_their_names(self) -> list[Reading]:
         """Whatever was read without a path, and is not a part of anything that has one."""
         unsourced, self._unsourced, names = self._unsourced, [], []
         for value in unsourced:
             is_named = isinstance(value, type | FunctionType)
-            home = (
-                home_of(value)
-                if type(value) is FunctionType
-                else (value if is_named else type(value)).__module__
-            )
+            owner = value if is_named else type(value)
+            home = home_of(owner) if type(owner) is FunctionType else owner.__module__
             if id(value) not in self.findings.describer.numbers and not is_stock(home):
                 name = f"{value.__module__}:{value.__qualname__}" if is_named else ""
                 with suppress(ImportError, AttributeError, ValueError):

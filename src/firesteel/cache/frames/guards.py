@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.guards import CheckFunctionManager, _get_closure_vars
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
-from torch._dynamo.source import is_from_optimizer_source, is_from_skip_guard_source
+from torch._dynamo.source import NNModuleSource, is_from_optimizer_source, is_from_skip_guard_source
 from torch._dynamo.utils import get_torch_function_mode_stack
 from torch._guards import Guard, GuardsSet, Source
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, is_concrete_int
@@ -73,17 +73,20 @@ _IF_WAIVED = {
 def observations(
     guards: Iterable[Guard], ordered: Collection[Source]
 ) -> Iterator[tuple[Source, str, str | None]]:
-    """Each with its source, its path, and how to compare. The keys of `ordered` keep their order."""
+    """Each with its source, its path, and how to compare. In `ordered`, the keys' order counts."""
     for guard in guards:
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind not in _OBSERVED or is_from_optimizer_source(source):
             raise Uncacheable(f"a guard of the kind {kind} on {guard.name} cannot be checked")
+        subject, given = guard.name, getattr(guard.create_fn, "keywords", {})
+        if kind == "HASATTR" and not given:  # Before torch 2.12, it is on the attribute itself.
+            attribute: Any = source.base if isinstance(source, NNModuleSource) else source
+            subject, given = attribute.base.name, {"attr": getattr(attribute, "member", "__code__")}
         is_waived = is_from_skip_guard_source(source)
         for path, how in _IF_WAIVED.get(kind, _OBSERVED[kind]) if is_waived else _OBSERVED[kind]:
-            yield source, path.format(guard.name, **getattr(guard.create_fn, "keywords", {})), how
-    yield from (
-        (source, f"[*{source.name}]", None) for source in sorted(ordered, key=lambda e: e.name)
-    )
+            yield source, path.format(subject, **given), how
+    for source in sorted(ordered, key=lambda each: each.name):
+        yield source, f"[*{source.name}]", None
 
 
 def conditions_in(guards: Iterable[Guard]) -> set[str]:
@@ -94,7 +97,8 @@ def conditions_in(guards: Iterable[Guard]) -> set[str]:
         if (kind := guard.create_fn_name()) == "SHAPE_ENV":
             found.update(guard.code_list or ())
         elif not _OBSERVED[kind]:
-            texts = [getattr(each, "name", each) for each in given if isinstance(each, str | int | Source)]
+            plain = (each for each in given if isinstance(each, str | int | Source))
+            texts = [getattr(each, "name", each) for each in plain]
             found.add(f"{kind} {guard.name.partition('__builtins_dict')[0]} {texts}")
     return found
 
@@ -120,7 +124,7 @@ class StoredGuards:
         return StoredGuards(guards, list(output.guard_on_key_order), layouts)
 
     def build(self, frame: Any, hooks: Any, builtins_name: str) -> Any:
-        state = {
+        state: dict[str, Any] = {
             "local_scope": frame.f_locals,
             "global_scope": frame.f_globals,
             "torch_function_mode_stack": get_torch_function_mode_stack(),
@@ -135,7 +139,8 @@ class StoredGuards:
             "skip_guards_check": True,
             "name_of_builtins_dict_key_in_fglobals": builtins_name,
         }
-        output = OutputGraphCommon(OutputGraphGuardsState(**state), shape_env=True)  # type: ignore[arg-type]
+        any_shapes: Any = True  # `SHAPE_ENV` has its conditions with it
+        output = OutputGraphCommon(OutputGraphGuardsState(**state), shape_env=any_shapes)
         listeners = hooks.guard_fail_fn, hooks.guard_filter_fn
         return CheckFunctionManager(frame.f_code, output, None, *listeners).guard_manager
 
@@ -144,13 +149,10 @@ def reduced(guard: Guard) -> tuple[Any, ...]:
     """For pickle: only what a guard is built from."""
     create: Any = guard.create_fn
     if guard.create_fn_name() == "SHAPE_ENV":
-        create = partial(
-            SHAPE_ENV, conditions=tuple(map(Expression, dict.fromkeys(guard.code_list or ())))
-        )
-    elif (
-        isinstance(create, partial) and "value" in create.keywords
-    ):  # It has a tensor, to save time.
-        create = create.func
+        conditions = tuple(map(Expression, dict.fromkeys(guard.code_list or ())))
+        create = partial(SHAPE_ENV, conditions=conditions)
+    elif isinstance(create, partial) and "value" in create.keywords:
+        create = create.func  # That is a tensor, which it has only to save time.
     return Guard, (guard.originating_source, create)
 
 

@@ -17,7 +17,8 @@ _IDLE_SETTINGS = ("debug_dir_root", "base_dir", "log_file_name", "job_id")
 
 def frame_key(frame: Any, fullgraph: bool) -> str:
     parallel = DistributedDataParallel._get_active_ddp_module()
-    settings = {**torch._dynamo.config.get_config_copy(), **torch.compiler.config.get_config_copy()}
+    configs: Any = torch._dynamo.config, torch.compiler.config
+    settings = {name: value for each in configs for name, value in each.get_config_copy().items()}
     return make_key(
         code=(frame.f_globals.get("__name__"), frame.f_code.co_name, code_digest(frame.f_code)),
         hidden=hidden_builtins(frame.f_code, frame.f_globals),

@@ -1,4 +1,4 @@
-"""Remembers which of a frame's sizes have changed, so that a restart makes them symbolic at once."""
+"""Remembers which of a frame's sizes have changed, for a restart to make symbolic at once."""
 
 import copy
 from typing import Any

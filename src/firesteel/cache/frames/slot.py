@@ -1,4 +1,4 @@
-"""Where a frame is kept. Its key leads to a list of variants, and to the sizes that have changed."""
+"""Where a frame is kept. Its key leads to its variants, and to the sizes that have changed."""
 
 import os
 import uuid

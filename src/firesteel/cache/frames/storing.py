@@ -1,4 +1,4 @@
-"""Pickles what Dynamo made of a frame: bytecode, guards, and the globals that the bytecode calls."""
+"""Pickles what Dynamo made of a frame: bytecode, guards, and the globals that it calls."""
 
 import io
 import marshal
@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from types import CodeType, ModuleType
 from typing import Any
 
-from torch._dynamo.source import GlobalSource
+from torch._dynamo.source import DefaultsSource, GlobalSource
 from torch._guards import Guard
 
 from firesteel.cache import pickling
@@ -117,10 +117,12 @@ class _Pickler(pickling.Pickler):
             return "expression", str(value)
         if kind is CodeType:
             return "code", marshal.dumps(value.replace(co_consts=())), value.co_consts
-        if kind is ModuleType and sys.modules.get(value.__name__) is value:
-            return "module", value.__name__
+        if kind is ModuleType and sys.modules.get(name := value.__name__) is value:
+            return "module", name
         data = self._stand_in(value)
         return None if data is None else ("other", id(value), data)
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is DefaultsSource:  # Torch 2.11 cannot load its own pickle of one.
+            return DefaultsSource, (value.base, value.idx_key, value.is_kw)
         return guards.reduced(value) if type(value) is Guard else super().reducer_override(value)

@@ -1,4 +1,4 @@
-"""Watches Dynamo trace a frame, for all that it takes to be the same for as long as a process lives.
+"""Watches Dynamo trace a frame, for all that it takes to stay the same while a process lives.
 
 Another process may have anything else there. The methods that take an `original` are rows of
 `compat/patches.py`.

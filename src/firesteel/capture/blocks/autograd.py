@@ -5,7 +5,8 @@ through the outer trace as a single token, which `save_for_blocks` then spells o
 """
 
 import operator
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from firesteel.capture.nodes import (
     example_of,
     op_name,
     placeholders_of,
+    position_of,
     results_of,
 )
 from firesteel.capture.tensors import empty_fake, spelt, storage_of
@@ -49,7 +51,8 @@ def trace_blocks(module: GraphModule, trace: TraceBody) -> None:
         if "traced" not in body.meta:
             with body.meta["block"].modes.entered():
                 graphs, facts = trace(_with_distinct_results(body))
-            body.meta["traced"] = TracedBody(graphs, facts) if _is_plain(graphs, facts) else None
+            obstacle = body.meta["block"].obstacle = next(_obstacles(graphs, facts), None)
+            body.meta["traced"] = None if obstacle else TracedBody(graphs, facts)
 
 
 def _with_distinct_results(body: GraphModule) -> GraphModule:
@@ -59,31 +62,29 @@ def _with_distinct_results(body: GraphModule) -> GraphModule:
         return body
     graph = Graph()
     results: Any = graph.graph_copy(body.graph, {})
-    sizes = [graph.call_method("size", (each,)) for each in results]
-    graph.output(
-        tuple(graph.call_function(aten._unsafe_view, e) for e in zip(results, sizes, strict=True))
-    )
+    with_sizes = [(each, graph.call_method("size", (each,))) for each in results]
+    graph.output(tuple(graph.call_function(aten._unsafe_view, pair) for pair in with_sizes))
     return _LazyGraphModule(body, graph)
 
 
-def _is_plain(graphs: dict[str, GraphModule], facts: Any) -> bool:
-    """Whether AOTAutograd's wrappers would have nothing to do, and offsets do not matter."""
+def _obstacles(graphs: dict[str, GraphModule], facts: Any) -> Iterator[str]:
+    """A call has none of AOTAutograd's wrappers around it, and its tensors' offsets may differ."""
     nodes = [node for graph in graphs.values() for node in calls_of(graph.graph)]
-    ops = set(map(op_name, nodes))
-    return (
-        not any(node.meta.get("unbacked_bindings") for node in nodes)
-        and all(
-            each.output_type.name in ("non_alias", "unsafe_view_alias")
-            for each in facts.output_info
-        )
-        and all(each.mutation_type.name != "MUTATED_OUT_GRAPH" for each in facts.input_info)
-        and not (facts.tokens or facts.num_intermediate_bases or facts.is_rng_op_functionalized)
-        and not any("as_strided" in op or "storage_offset" in op or "set_" in op for op in ops)
-    )
+    if any(node.meta.get("unbacked_bindings") for node in nodes):
+        yield "it has a size or a number that depends on data"
+    kinds = {each.output_type.name for each in facts.output_info}
+    if kinds - {"non_alias", "unsafe_view_alias"} or facts.num_intermediate_bases:
+        yield "it returns a view that autograd must know of"
+    if any(each.mutation_type.name == "MUTATED_OUT_GRAPH" for each in facts.input_info):
+        yield "it changes a tensor in a way that autograd must know of"
+    if facts.tokens or facts.is_rng_op_functionalized:
+        yield "its effects must be kept in order"
+    if any(re.search("as_strided|storage_offset|set_", op_name(node)) for node in nodes):
+        yield "it depends on where a tensor lies in its storage"
 
 
 class TracedBody:
-    """The forward graph gives the results, the sizes that backward needs, and then what is saved."""
+    """The forward graph gives the results, the sizes that backward needs, and what is saved."""
 
     def __init__(self, graphs: dict[str, GraphModule], facts: Any) -> None:
         self.forward = graphs.get("inference") or graphs["forward"]
@@ -207,9 +208,8 @@ def _replace(tensor: FunctionalTensor, value: Tensor) -> None:
 
 def _is_an_input(tensor: Tensor) -> bool:
     """Any other tensor may stand for several, and cannot be written to."""
-    mode = get_proxy_mode()
-    node = mode and mode.tracer.unwrap_proxy(_unwrapped(tensor)).node  # type: ignore[union-attr]
-    return node is None or node.op == "placeholder"
+    mode: Any = get_proxy_mode()
+    return mode is None or mode.tracer.unwrap_proxy(_unwrapped(tensor)).node.op == "placeholder"
 
 
 def _is_like(value: Any, example: Any) -> bool:
@@ -220,11 +220,8 @@ def _is_like(value: Any, example: Any) -> bool:
 
 def _form(tensor: Tensor) -> object:
     sizes, strides = spelt(tensor.shape), spelt(tensor.stride())
-    return (
-        tensor.dtype,
-        sizes,
-        [step for size, step in zip(sizes, strides, strict=True) if size != 1],
-    )
+    steps = [step for size, step in zip(sizes, strides, strict=True) if size != 1]
+    return tensor.dtype, sizes, steps
 
 
 def _like(example: Tensor, mode: Any) -> Tensor:
@@ -235,11 +232,8 @@ def _laid_out(gradient: Tensor, example: Tensor) -> Tensor:
     if _form(gradient) == _form(example):
         return gradient
     order = example.dim_order()
-    return (
-        gradient.permute(order)
-        .contiguous()
-        .permute([order.index(dim) for dim in range(len(order))])
-    )
+    back = [order.index(dim) for dim in range(len(order))]
+    return gradient.permute(order).contiguous().permute(back)
 
 
 def _copy(gradient: Node) -> Node:
@@ -263,13 +257,13 @@ def save_for_blocks(forward: GraphModule, backward: GraphModule) -> None:
     for call in calls:
         taken: Any = call.args[-1]
         made = tokens[taken.name]
-        maker, first = made.all_input_nodes[0], _position(made)
+        maker, first = made.all_input_nodes[0], position_of(made)
         own = results_of(body_of(maker).graph)[first:]
         fakes = [_like(example_of(node), example_of(made).fake_mode) for node in own]
         values = example_of(maker)
         maker.meta["val"] = (*values[:first], *fakes, *values[first + 1 :])
-        for later in [pick for pick in maker.users if _position(pick) > first]:
-            later.update_arg(1, _position(later) + len(fakes) - 1)
+        for later in [pick for pick in maker.users if position_of(pick) > first]:
+            later.update_arg(1, position_of(later) + len(fakes) - 1)
         saved[made], given = [], []
         for position, fake in enumerate(fakes, first):
             name = f"{made.name}_saved_{position}"
@@ -291,15 +285,15 @@ def save_for_blocks(forward: GraphModule, backward: GraphModule) -> None:
 
 
 def write_blocks_in_place(module: GraphModule) -> None:
-    """To the outer trace, a call gave new values for what it writes. Its body writes them itself."""
+    """To the outer trace, a call gave new values for what it writes. Its body does write them."""
     writers = [call for call in block_calls(module) if body_of(call).meta["written"]]
     for call in writers:
         body, values = body_of(call), example_of(call)
         written = body.meta["written"]
         first = len(values) - len(written)
         call.meta["val"] = tuple(values[:first])
-        for pick in [each for each in call.users if _position(each) >= first]:
-            target: Any = call.args[1 + written[_position(pick) - first]]
+        for pick in [each for each in call.users if position_of(each) >= first]:
+            target: Any = call.args[1 + written[position_of(pick) - first]]
             for user in pick.replace_all_uses_with(target):
                 if user.target is aten.copy_.default and user.args[0] is user.args[1]:
                     user.replace_all_uses_with(target)
@@ -307,7 +301,3 @@ def write_blocks_in_place(module: GraphModule) -> None:
             module.graph.erase_node(pick)
     if writers:
         module.recompile()
-
-
-def _position(pick: Node) -> int:
-    return pick.args[1]  # type: ignore[return-value]

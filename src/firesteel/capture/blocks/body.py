@@ -35,9 +35,8 @@ class Body:
         self._nodes = [node for node in nodes if not _is_held_tensor(node)]
         self.inputs = self._find_inputs()
         fakes = [example_of(node) for node in self.inputs]
-        if free_unbacked_symbols(
-            [tree_leaves(example_of(n)) for n in self._nodes if _has_sizes(n)]
-        ):
+        values = [tree_leaves(example_of(node)) for node in self._nodes if _has_sizes(node)]
+        if free_unbacked_symbols(values):
             raise Unlike("it has a size or a number that depends on data")
         given = set(map(storage_of, fakes)) - {None}
         if not given.isdisjoint(storage_of(example_of(node)) for node in results):
@@ -70,11 +69,9 @@ class Body:
         body = output.create_proxy("get_attr", self._name, (), {})
         given = [Proxy(node, output.root_tracer) for node in inputs]
         proxy = output.create_proxy("call_function", call_block, (body, *given), {})
-        fakes = [example_of(node) for node in inputs]
+        sources = [[example_of(inputs[position]) for position in each] for each in self._sources]
         with output.fake_mode:
-            return proxy, self._results.make(
-                output.fake_mode, [[fakes[n] for n in each] for each in self._sources]
-            )
+            return proxy, self._results.make(output.fake_mode, sources)
 
     def _find_inputs(self) -> list[Node]:
         """A float that is read from a tensor is read again inside, or its value would be fixed."""

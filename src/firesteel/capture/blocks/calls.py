@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from firesteel.capture.nodes import (
     call_block,
     example_of,
     placeholders_of,
+    position_of,
     results_of,
 )
 from firesteel.reporting.journal import Journal
@@ -36,27 +38,31 @@ class Block:
     modes: Modes
     # The ops, inputs and results of the recorded call, until a call has taken their place.
     first: Any = None
+    obstacle: str | None = None  # for which AOTAutograd has traced through each call
 
     @staticmethod
     def of(kind: type[torch.nn.Module]) -> "Block":
         code = getattr(inspect.unwrap(kind.forward), "__code__", None)
-        place = (code.co_filename, code.co_firstlineno) if code else (None, None)
-        return Block(kind.__name__, *place, Modes.current())
+        file, line = (code.co_filename, code.co_firstlineno) if code else (None, None)
+        return Block(kind.__name__, file, line, Modes.current())
 
     def note_reuse(self, journal: Journal, calls: int) -> None:
         journal.record(Reused(self.name, self.file, self.line, calls))
+        if self.obstacle:
+            self.note_retrace(journal, f"after Dynamo, since {self.obstacle}")
 
     def note_retrace(self, journal: Journal, reason: str) -> None:
-        """Only the first reason for each kind of block, since the others mostly repeat it."""
+        """Reasons that differ only in a number, such as the layer's, count as one."""
         event = Retraced(self.file, self.line, f"{self.name} is traced again: {reason}")
-        journal.record(event, key=(self.name, self.file, self.line, reason.split()[-1]))
+        journal.record(event, key=(self.file, self.line, re.sub(r"\d+", "", event.reason)))
 
 
 def within_block(node: Any) -> Any:
     """For a result of a block's call, the op in the body that makes it. Any other is itself."""
     call = node.args[0] if isinstance(node, Node) and node.target is operator.getitem else None
-    is_result = isinstance(call, Node) and call.target is call_block
-    return results_of(body_of(call).graph)[node.args[1]] if is_result else node  # type: ignore[arg-type]
+    if isinstance(call, Node) and call.target is call_block:
+        return results_of(body_of(call).graph)[position_of(node)]
+    return node
 
 
 def inline_blocks(module: GraphModule, calls: Sequence[Node] | None = None) -> None:
@@ -88,7 +94,7 @@ def _inline(module: GraphModule, call: Node) -> None:
                 if (key := "val" if is_aten else "example_value") in node.meta:
                     copy.meta[key] = values[node]
     for pick in list(call.users):
-        result = copies[results_of(body.graph)[pick.args[1]]]  # type: ignore[index]
+        result: Any = copies[results_of(body.graph)[position_of(pick)]]
         pick.replace_all_uses_with(result)
         graph.erase_node(pick)
         if isinstance(result, Node) and result not in inputs:

@@ -79,15 +79,13 @@ class Sharing:
     def text(self) -> str:
         """A function of the frame's locals."""
         root = self.root.name
-        shared = list(
-            {end.name: 0 for pair in self.pairs for end in pair if not is_under(end, root)}
-        )
+        ends = (end for pair in self.pairs for end in pair)
+        shared = list(dict.fromkeys(end.name for end in ends if not is_under(end, root)))
 
         def path(end: Source) -> str:
-            is_shared = end.name in shared
-            return (
-                f"___{shared.index(end.name)}" if is_shared else end.name.replace(root, "___root")
-            )
+            if end.name in shared:
+                return f"___{shared.index(end.name)}"
+            return end.name.replace(root, "___root")
 
         tests = " and ".join(f"{path(first)} is {path(second)}" for first, second in self.pairs)
         given = ", ".join(f"___{number}" for number in range(len(shared)))
@@ -126,5 +124,5 @@ def _identity(value: Any, _name: str) -> int:
 def _difference(manager: Any, root: str, name: str, value: Any) -> str | None:
     if manager.check((value,)):
         return None
-    failed, *_ = *manager.check_verbose((value,)).verbose_code_parts, root
+    failed = next(iter(manager.check_verbose((value,)).verbose_code_parts), root)
     return re.split(r"\s+#| \(HINT|\n", failed)[0].replace(root, name)

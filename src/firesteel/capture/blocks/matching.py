@@ -116,12 +116,8 @@ class Match:
         values = root.values_through(value_at(new, output), new.name)
         effects, compared = output.side_effects, set(map(id, self.variables.values()))
         for name, value in values.items():
-            variable = effects.id_to_variable.get(id(value))
-            if (
-                variable is not None
-                and id(variable) not in compared
-                and effects.is_modified(variable)
-            ):
+            known = effects.id_to_variable.get(id(value))
+            if known is not None and id(known) not in compared and effects.is_modified(known):
                 raise Unlike(f"{name.replace(old.name, new.name)} has been changed")
         for pair in root.aliases:
             first, second = (
@@ -156,9 +152,7 @@ class Match:
             are_given = all(node.op == "placeholder" for node in nodes)
             is_alike = then == now and old.class_type is new.class_type
             if not (is_alike and _are_equal(old_sizes + old_strides, sizes + strides, are_given)):
-                raise Unlike(
-                    f"{_describe(old)} has another type, shape, layout or need of gradients"
-                )
+                raise Unlike(f"{_describe(old)} has another type, shape, layout or requires_grad")
         self.pair_nodes(*nodes)
 
     def _note_object(self, old: Variable, new: Variable) -> None:
@@ -217,13 +211,15 @@ def _are_equal(old: Any, new: Any, may_assume: bool) -> bool:
         return False
     for first, second in zip(old, new, strict=True):
         if spelt([first]) != spelt([second]):
-            are_symbols = all(
-                isinstance(e, torch.SymInt) and e.node.expr.is_Symbol for e in (first, second)
-            )
+            are_symbols = _is_a_symbol(first) and _is_a_symbol(second)
             if not (may_assume and are_symbols and first.node.hint == second.node.hint is not None):
                 return False
             torch._check(second == first)
     return True
+
+
+def _is_a_symbol(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and number.node.expr.is_Symbol
 
 
 def _describe(variable: Variable) -> str:

@@ -48,12 +48,12 @@ _PEEKING = ("JUMP_IF_", "GET_LEN", "MATCH_")
 _INLINED = (UserFunctionVariable, NestedUserFunctionVariable, UnspecializedNNModuleVariable)
 _INDEXABLE = (ListVariable, TupleVariable, ConstDictVariable)
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    **{"<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne},
-    **{">": operator.gt, ">=": operator.ge, "+": operator.add, "-": operator.sub},
-    **{"*": operator.mul, "//": operator.floordiv, "%": operator.mod, "[]": operator.getitem},
-    **{"+=": operator.add, "BINARY_SUBSCR": operator.getitem, "STORE_SUBSCR": operator.setitem},
-    **{"BINARY_ADD": operator.add, "BINARY_SUBTRACT": operator.sub, "BINARY_MODULO": operator.mod},
-}
+    "<": operator.lt, "<=": operator.le, "==": operator.eq, "!=": operator.ne,
+    ">": operator.gt, ">=": operator.ge, "+": operator.add, "-": operator.sub,
+    "*": operator.mul, "//": operator.floordiv, "%": operator.mod, "[]": operator.getitem,
+    "+=": operator.add, "BINARY_SUBSCR": operator.getitem, "STORE_SUBSCR": operator.setitem,
+    "BINARY_ADD": operator.add, "BINARY_SUBTRACT": operator.sub, "BINARY_MODULO": operator.mod,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Recording:
 
     def finish(self) -> list[Variable]:
         """Gives the integers whose values never mattered."""
-        free = [each for each in self.integers if type(each) is Index]
+        free: list[Variable] = [each for each in self.integers if type(each) is Index]
         for each in free:
             each.__class__ = ConstantVariable
         return free
@@ -218,7 +218,7 @@ class Recording:
         self, step: Original, tx: Any, function: Callable[..., Any], operands: Sequence[Variable]
     ) -> Any:
         """Let an instruction see its indices as constants, and note what it made of them."""
-        indices = [each for each in operands if type(each) is Index]
+        indices: list[Variable] = [each for each in operands if type(each) is Index]
         for each in indices:
             each.__class__ = ConstantVariable
         following, self._explained = tx.instruction_pointer + 1, operands[0]
@@ -263,12 +263,9 @@ def _function_of(instruction: Any, stack: Sequence[Variable]) -> tuple[Any, list
         if type(second) is not Index or type(first) not in _INDEXABLE:
             return None
         return function, [first, second, *(stack[-3:-2] if function is operator.setitem else ())]
-    has_index = Index in (type(first), type(second))
-    return (
-        (function, [first, second])
-        if has_index and is_integer(first) and is_integer(second)
-        else None
-    )
+    if Index in (type(first), type(second)) and is_integer(first) and is_integer(second):
+        return function, [first, second]
+    return None
 
 
 def _fakes_in(nodes: Any) -> list[torch.Tensor]:

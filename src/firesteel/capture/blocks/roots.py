@@ -85,10 +85,8 @@ def _is_leaf(source: Source, variable: Variable, known: Knowledge) -> bool:
 def _is_weight(variable: Variable) -> bool:
     if type(variable) is not TensorVariable or variable.class_type is not torch.nn.Parameter:
         return False
-    is_input = variable.proxy.node.op == "placeholder"
-    return (
-        is_input and variable._size is not None and not example_of(variable.proxy.node)._is_view()
-    )
+    node, is_static = variable.proxy.node, variable._size is not None
+    return node.op == "placeholder" and is_static and not example_of(node)._is_view()
 
 
 def _aliases(guards: Sequence[Guard], root: str) -> Iterator[tuple[Source, Source]]:

@@ -58,11 +58,8 @@ class Template:
         self._given = {id(each) for each, _ in with_parts(_given_to(recording), self._filled)}
         self._older = self._given | recording.older
         self._writes = [each for each in recording.writes if self._is_older(_owner_of(each))]
-        changed = [
-            *recording.mutated,
-            *(_owner_of(e) for e in self._writes if _is_opaque(e, recording)),
-        ]
-        if any(map(self._is_older, changed)):
+        opaque = [_owner_of(each) for each in self._writes if _is_opaque(each, recording)]
+        if any(map(self._is_older, recording.mutated + opaque)):
             raise Unlike("it changes a list, a dict or a tensor's attribute that outlives it")
         nodes = recording.nodes
         made = self._made_tensors([result, *map(_value_of, self._writes)], set(nodes))
@@ -119,8 +116,8 @@ class Template:
                 match.nodes[weight.proxy.node] = new.proxy.node
         inputs = [match.nodes.get(node, node) for node in self._body.inputs]
         proxy, fakes = self._body.call(inputs, self._block)
-        results = wrap_fx_proxy(tx, proxy, example_value=tuple(fakes)).items
-        tensors = dict(zip(self._body.results, results, strict=True))
+        results: Variable = wrap_fx_proxy(tx, proxy, example_value=tuple(fakes))
+        tensors = dict(zip(self._body.results, results.items, strict=True))
 
         def rebuilt(old: Variable) -> Variable:
             if id(old := old.unwrap()) in match.variables or self._is_older(old):
@@ -132,7 +129,7 @@ class Template:
                 given = torch.fx.Proxy(match.nodes.get(node, node), tx.output.root_tracer)
                 return tensor_like(old, given)
             children = list(map(rebuilt, self._parts[id(old)].children))
-            mutation = {"mutation_type": ValueMutationNew()} if old.mutation_type else {}
+            mutation: Any = {"mutation_type": ValueMutationNew()} if old.mutation_type else {}
             if type(old) is ConstDictVariable:
                 items = dict(zip(children[::2], children[1::2], strict=True))
                 new = ConstDictVariable(items, **mutation)
@@ -143,10 +140,8 @@ class Template:
 
         for write in self._writes:
             if isinstance(write, Attribute):
-                effects = tx.output.side_effects
-                effects.store_attr(
-                    rebuilt(write.owner), write.name, rebuilt(write.value), *write.how
-                )
+                owner, value = rebuilt(write.owner), rebuilt(write.value)
+                tx.output.side_effects.store_attr(owner, write.name, value, *write.how)
             else:
                 container, *given = map(rebuilt, (*write.operands, write.result))
                 container.call_method(tx, "__setitem__", given, {})
@@ -237,9 +232,8 @@ class Template:
             self._result,
             *(each for each in known.variables.values() if _is_a_leaf(each.unwrap())),
         ]
-        self._kept = list(
-            with_parts(used, {id(_owner_of(each)) for each in self._writes} & self._filled)
-        )
+        filled = {id(_owner_of(each)) for each in self._writes} & self._filled
+        self._kept = list(with_parts(used, filled))
         for variable, parts in self._kept:
             if type(variable) is TensorVariable:
                 try:
@@ -274,10 +268,9 @@ def _is_opaque(write: Attribute | Step, recording: Recording) -> bool:
 
 def _is_as_guarded(variable: Variable) -> bool:
     """Whether its items are still those that it had outside."""
-    kinds = (type(variable.mutation_type), ValueMutationExisting)
-    return variable.source is not None and not (
-        issubclass(*kinds) and variable.mutation_type.is_modified
-    )
+    mutation = variable.mutation_type
+    is_modified = isinstance(mutation, ValueMutationExisting) and mutation.is_modified
+    return variable.source is not None and not is_modified
 
 
 def _is_as_it_was(owner: Variable, name: str, value: Variable) -> bool:

@@ -40,7 +40,7 @@ class Index(ConstantVariable):
     Whatever looks at the value makes an ordinary constant of it.
     """
 
-    @property  # type: ignore[override]
+    @property
     def value(self) -> int:
         self.__class__ = ConstantVariable  # type: ignore[assignment]
         return self.value
