@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 import uuid
 from contextlib import closing
 from functools import partial
@@ -58,6 +60,27 @@ def with_a_break(x):
     x = x.sin()
     torch._dynamo.graph_break()
     return x.cos()
+
+
+def test_code_after_a_break_gets_its_closure():
+    def program(compile):
+        factor = torch.randn(3)
+        return compile(lambda x: (x.sin(), torch._dynamo.graph_break())[0] * factor)(factor + 1)
+
+    with empty_cache():
+        assert [restart(program)[1]["loaded a frame"] for _ in range(2)] == [0, 2]
+
+
+def test_the_first_attention_on_a_gpu_changes_nothing_that_a_frame_rests_on(gpu):
+    program = """
+import torch
+from firesteel.capture.modes import attention_order
+x = torch.ones(1, 1, 8, 64, dtype=torch.float16, device="cuda")
+before = attention_order()
+torch.nn.functional.scaled_dot_product_attention(x, x, x)
+assert attention_order() == before
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_graph_breaks_are_loaded_with_their_place_in_the_report():

@@ -178,6 +178,7 @@ def test_a_guard_that_only_autograd_adds_is_restored(start, monkeypatch):
         return read_graph(module, role)
 
     def captures_and_traces(*sizes):
+        monkeypatch.setattr("firesteel.cache.frames.slot._RUN", repr(sizes))  # another process
         run = start(lambda x: x + 1, dynamic=True)
         for size in sizes:
             run.check(torch.randn(size))
@@ -267,8 +268,8 @@ def test_another_device_misses(start, monkeypatch, change):
 def test_a_warm_start_loads_the_very_artifacts_that_a_cold_one_compiled(
     start, monkeypatch, dynamic
 ):
-    loaded, load = [], Pipeline.load
-    monkeypatch.setattr(Pipeline, "load", lambda self, a: loaded.append(a) or load(self, a))
+    loaded, load = [], Pipeline.start_loading
+    monkeypatch.setattr(Pipeline, load.__name__, lambda self, a: loaded.append(a) or load(self, a))
     inputs = torch.randn(3, 4), torch.randn(4, 4, requires_grad=True)
     assert [start(layer, dynamic=dynamic).check(*inputs).traces > 0 for _ in range(2)] == [
         True,

@@ -18,6 +18,7 @@ from firesteel.cache.deep_fingerprints import DeepFingerprint
 from firesteel.cache.store import make_key, source_digest
 from firesteel.cache.traced_code import traced_code
 from firesteel.cache.uncacheable import Uncacheable
+from firesteel.capture.modes import attention_order
 from firesteel.compat.private import cuda_library_settings
 from firesteel.settings import Settings
 from firesteel.targets.choose import TARGETS
@@ -115,7 +116,7 @@ def _backend_settings() -> object:
         "attention": [
             *(cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()),
             *(cuda.math_sdp_enabled(), cuda.cudnn_sdp_enabled()),
-            *(cuda.fp16_bf16_reduction_math_sdp_allowed(), torch._C._get_sdp_priority_order()),
+            *(cuda.fp16_bf16_reduction_math_sdp_allowed(), attention_order()),
         ],
         "cuda": (cuda_library_settings(), cudnn.benchmark),
         "cudnn": cudnn.version() if torch.cuda.is_initialized() else None,

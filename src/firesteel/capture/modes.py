@@ -1,10 +1,12 @@
 """The modes of a thread that decide what an op does."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 @dataclass(frozen=True)
@@ -38,3 +40,18 @@ class Modes:
             torch.set_autocast_cache_enabled(False)
             self.restore()
             yield
+
+
+def attention_order() -> list[int]:
+    """In which torch tries its attention kernels."""
+    if torch.cuda.is_initialized():
+        _choose_attention_once()
+    return torch._C._get_sdp_priority_order()
+
+
+@cache
+def _choose_attention_once() -> None:
+    """On some GPUs torch changes the order when it first chooses, which may be during a trace."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), suppress(RuntimeError):
+        nothing = torch.empty(0, 1, 8, 64, dtype=torch.float16, device="cuda")
+        torch._fused_sdp_choice(nothing, nothing, nothing)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 import firesteel
 from tests import planting
@@ -65,8 +66,9 @@ def test_a_language_model_with_its_cache(kind, graphs):
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_a_language_models_training(is_checkpointed):
+def test_a_language_models_training(is_checkpointed, monkeypatch):
     def program(compile):
+        monkeypatch.setattr(RemovableHandle, "next_id", 10**6)  # as alike in each real start
         model, tokens = llama(), torch.randint(50, (2, 5))
         if is_checkpointed:
             newer = getattr(model, "activation_checkpointing_enable", None)

@@ -182,7 +182,7 @@ def test_weights_behind_an_unused_result_get_no_gradient(ending):
                 x, y = block(x, y)
             return ending(x, y)
 
-    reuses(training(TwoStreams, Paired), [DEPTH])
+    reuses(training(TwoStreams, Paired), [DEPTH], again="gets no gradient")
 
 
 def test_results_that_are_views_of_one_tensor():
@@ -276,8 +276,8 @@ def test_each_blocks_result_may_be_returned():
             return results
 
     def program(compile):
-        results = compile(Showing())(sample().requires_grad_())
-        return torch.autograd.grad(results[-1].sum(), results[:-1])
+        results = compile(Showing())(x := sample().requires_grad_())
+        return torch.autograd.grad(results[-1].sum(), [x, *results[:-1]])
 
     reuses(program, [DEPTH], rules=["result_in_use"])
 

@@ -166,6 +166,19 @@ def test_torchs_shortcut_for_unchanged_modules_does_not_hide_that():
     compare(program, needs=["dynamo.use_recursive_dict_tags_for_guards"])
 
 
+def test_blocks_that_ask_for_an_attribute_which_they_lack():
+    @block_of
+    def Asking(self, x):
+        return self.mix(x) * (self.gain if hasattr(self, "gain") else 1)
+
+    def program(compile):
+        model = Stack(Asking)
+        model.blocks[1].gain = 2
+        return inferred(compile(model), sample())
+
+    reuses(program, [DEPTH - 1], again="gain")
+
+
 def test_the_report_names_what_differs():
     def program(compile):
         model, x = Stack(), sample()

@@ -132,6 +132,7 @@ class _Resume(NamedTuple):
     is known to Dynamo, which may have to trace it after all."""
 
     place: tuple[Any, ...]
+    is_bare: bool = False  # The frame's own bytecode makes the function.
 
 
 def _called_by_name(witness: Witness, found: Findings, frame: Any) -> dict[str, Any]:
@@ -143,6 +144,8 @@ def _called_by_name(witness: Witness, found: Findings, frame: Any) -> dict[str, 
             # Dynamo may switch subclasses off around a graph, as the graph does itself.
             if getattr(graph, "__name__", "") == "_tf_disabled_wrapper":
                 called[name] = graph.__closure__[0].cell_contents  # type: ignore[index]
+        elif isinstance(value, CodeType) and id(value) in witness.resumes:  # before torch 2.12
+            called[name] = _Resume(witness.resumes[id(value)], is_bare=True)
         elif name.startswith("__resume_at"):
             held = [value.__code__, *(cell.cell_contents for cell in value.__closure__ or ())]
             (code,) = (each for each in held if id(each) in witness.resumes)
@@ -156,5 +159,7 @@ def _callable(name: str, stored: Any, frame: Any) -> Any:
     if not isinstance(stored, _Resume):
         return torch.compiler.disable(stored)
     code: CodeType = ContinueExecutionCache.lookup(*stored.place)
+    if stored.is_bare:
+        return code
     with_closure = partial(FunctionType, code, frame.f_globals, name, None)
     return with_closure if code.co_freevars else with_closure()

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, is_concrete_int
 from torch.utils._ordered_set import OrderedSet
 
 from firesteel.cache.uncacheable import Uncacheable
+from firesteel.capture.blocks.sources import subject_of
 
 TENSOR, IDENTITY, EXACT = "tensor", "identity", "exact"
 
@@ -78,10 +79,10 @@ def observations(
         source, kind = guard.originating_source, guard.create_fn_name()
         if kind not in _OBSERVED or is_from_optimizer_source(source):
             raise Uncacheable(f"a guard of the kind {kind} on {guard.name} cannot be checked")
-        subject, given = guard.name, getattr(guard.create_fn, "keywords", {})
-        if kind == "HASATTR" and not given:  # Before torch 2.12, it is on the attribute itself.
-            attribute: Any = source.base if isinstance(source, NNModuleSource) else source
-            subject, given = attribute.base.name, {"attr": getattr(attribute, "member", "__code__")}
+        subject, given = subject_of(guard).name, getattr(guard.create_fn, "keywords", {})
+        if subject != guard.name:
+            attribute = source.base if isinstance(source, NNModuleSource) else source
+            given = {"attr": getattr(attribute, "member", "__code__")}
         is_waived = is_from_skip_guard_source(source)
         for path, how in _IF_WAIVED.get(kind, _OBSERVED[kind]) if is_waived else _OBSERVED[kind]:
             yield source, path.format(subject, **given), how

@@ -15,7 +15,7 @@ from firesteel.capture.blocks.recording import Recording
 from firesteel.capture.blocks.sources import lineage, name_of, value_at
 from firesteel.capture.blocks.template import Template
 from firesteel.capture.blocks.variables import Unlike, Variable, is_a, with_parts
-from firesteel.capture.modes import Modes
+from firesteel.capture.modes import Modes, attention_order
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import Original, applied
 from firesteel.reporting.journal import Journal
@@ -144,7 +144,7 @@ def _context(tx: Any) -> object:
         (torch.autograd.forward_ad._current_level, torch.get_deterministic_debug_mode()),
         (attention.flash_sdp_enabled(), attention.mem_efficient_sdp_enabled()),
         (attention.math_sdp_enabled(), attention.cudnn_sdp_enabled()),
-        torch._C._get_sdp_priority_order(),
+        attention_order(),
         (functions.torch_function_subclass_enabled, functions.torch_function_mode_enabled),
         list(functions.mode_stack),
         list(tx.symbolic_stream_state.cur_stream_stack),

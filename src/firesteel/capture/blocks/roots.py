@@ -10,7 +10,7 @@ from torch._dynamo.variables import SymNodeVariable, TensorVariable
 from torch._guards import Guard, Source
 
 from firesteel.capture.blocks.likeness import Likeness, Sharing
-from firesteel.capture.blocks.sources import is_under, lineage, reader_of
+from firesteel.capture.blocks.sources import is_under, lineage, reader_of, subject_of
 from firesteel.capture.blocks.variables import Unlike, Variable, is_a, is_integer
 from firesteel.capture.nodes import example_of
 
@@ -56,7 +56,7 @@ class Root:
         self.likeness = Likeness(source, guards) if guards else None
         if self.likeness:
             self.likeness.build(output.root_tx.f_code, output)
-        paths = [guard.originating_source for guard in guards]
+        paths = list(map(subject_of, guards))
         paths += [path for path, _ in self.leaves] + [end for pair in self.aliases for end in pair]
         steps = (each for path in paths for each in lineage(path))
         self._names = list({each.name: 0 for each in steps if is_under(each, source.name)})

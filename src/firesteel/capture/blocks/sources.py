@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.source import TypeSource
-from torch._guards import ChainedSource, Source
+from torch._dynamo.source import NNModuleSource, TypeSource
+from torch._guards import ChainedSource, Guard, Source
 
 
 def name_of(source: Source | None) -> str | None:
@@ -15,6 +15,14 @@ def name_of(source: Source | None) -> str | None:
         return None if source is None else source.name
     except NotImplementedError:
         return None
+
+
+def subject_of(guard: Guard) -> Source:
+    """What a guard looks at. Before torch 2.12, `HASATTR` is on an attribute that may be absent."""
+    source: Any = guard.originating_source
+    if guard.create_fn_name() != "HASATTR" or hasattr(guard.create_fn, "keywords"):
+        return source
+    return source.base.base if isinstance(source, NNModuleSource) else source.base
 
 
 def lineage(source: Source | None) -> Iterator[Source]:
