@@ -23,7 +23,7 @@ from examples.unet import BUCKETS, PROMPT_TOKENS, PROMPT_WIDTH, UNet
 BATCH = 4
 LOSS_TOLERANCE = 1e-3
 # PyTorch traces the first image size as it is, and makes the sizes symbolic at the second.
-COMPILING_STEPS = ("compiling for the first size", "compiling once for every other size")
+COMPILING_STEPS = ("compiling or loading the first size", "the same, once for every other size")
 HEADING = "epoch  step   size    loss  in eager  step time   in eager"
 
 

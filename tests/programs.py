@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import firesteel
+from firesteel.api.process import JOURNAL
 from firesteel.compat import patches, patching
 from firesteel.contain.faults import FallbackWarning
 from firesteel.semantics.rules import EagerRule
@@ -48,7 +49,10 @@ def compare(program, faults=(), rules=(), needs=(), kernels=True, **arguments):
         assert bool(report["kernels" if is_ours else "graphs"]) == kernels
     if is_ours and not faults:
         (_, cold, _, stored), (_, warm, _, found) = starts
-        assert found["loaded a frame"] or not stored["saved a frame"] or not stored["saved a graph"]
+        roles = Counter(graph.role for graph in JOURNAL.snapshot().graphs)
+        is_whole = roles["forward"] == roles["backward"]  # A graph is kept once both have run.
+        if is_whole and stored["saved a frame"] and stored["saved a graph"]:
+            assert found["loaded a frame"]
         assert found["loaded a graph"] >= stored["saved a graph"] and not found["saved a graph"]
         assert (warm["graphs"], warm["kernels"]) == (cold["graphs"], cold["kernels"])
     for correction in needs:

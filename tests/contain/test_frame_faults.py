@@ -71,6 +71,7 @@ def test_strict_raises_a_fault_in_capture():
         firesteel.compile(lambda x: hashes_its_shape(x), strict=True, dynamic=True)(torch.ones(4))
 
 
+@pytest.mark.no_kernels("its graph never runs")
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_frame_that_cannot_be_captured_runs_as_python(monkeypatch, fullgraph):
     def explode(*args, **kwargs):
@@ -87,7 +88,7 @@ def test_frame_that_cannot_be_captured_runs_as_python(monkeypatch, fullgraph):
         return compiled(torch.ones(3)), compiled(torch.ones(3)), calls
 
     monkeypatch.setattr("torch._dynamo.guards.CheckFunctionManager.__init__", explode)
-    report, warned = compare(program, faults=["capture"])
+    report, warned = compare(program, faults=["capture"], kernels=False)
     assert stages(report) == ["capture"]
     assert "outer now runs as Python" in warned[0]
 
