@@ -22,7 +22,8 @@ def subject_of(guard: Guard) -> Source:
     source: Any = guard.originating_source
     if guard.create_fn_name() != "HASATTR" or hasattr(guard.create_fn, "keywords"):
         return source
-    return source.base.base if isinstance(source, NNModuleSource) else source.base
+    attribute: Any = source.base if isinstance(source, NNModuleSource) else source
+    return attribute.base
 
 
 def lineage(source: Source | None) -> Iterator[Source]:
