@@ -101,7 +101,9 @@ def warm_up():
     """An unrelated compile, which imports and sets up what every run would have to."""
     layers = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LayerNorm(3), torch.nn.SiLU())
     compiled = firesteel.compile(lambda x: layers(x).cos(), strict=True)
-    compiled(torch.ones(5, 3))  # With a CUDA build, no fork could follow a backward pass.
+    # With a CUDA build, autograd would start threads, and refuse to run in any fork.
+    with torch.set_grad_enabled(not torch.backends.cuda.is_built()):
+        compiled(torch.ones(5, 3))
     firesteel.reset()
     counters.clear()
     gc.freeze()  # or each fork's collector would copy the whole heap

@@ -119,14 +119,17 @@ def test_no_frame_is_kept_if_torch_has_moved_what_a_witness_watches(row, monkeyp
 
 
 @pytest.mark.parametrize("identify", [id, hash])
-def test_a_frame_that_keeps_an_address_is_not_stored(identify):
-    thing = torch.nn.Identity()
+def test_no_address_is_taken_from_an_earlier_run(identify):
+    things = []
 
     def program(compile):
-        return compile(lambda x: (x.sin(), identify(thing)))(torch.randn(3))
+        things.append(thing := torch.nn.Identity())
+        result, address = compile(lambda x: (x.sin(), identify(thing)))(torch.randn(3))
+        return result, address == identify(thing)
 
     with empty_cache():
-        assert not restart(program)[1]["saved a frame"]
+        restart(program)
+        restart(program)
 
 
 PROGRAM = """

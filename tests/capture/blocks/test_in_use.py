@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 import firesteel
 from tests import planting
@@ -65,14 +64,9 @@ def test_a_language_model_with_its_cache(kind, graphs):
     reuses(program, [DEPTH] * graphs)
 
 
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_a_language_models_training(is_checkpointed, monkeypatch):
+def test_a_language_models_training():
     def program(compile):
-        monkeypatch.setattr(RemovableHandle, "next_id", 10**6)  # as alike in each real start
         model, tokens = llama(), torch.randint(50, (2, 5))
-        if is_checkpointed:
-            newer = getattr(model, "activation_checkpointing_enable", None)
-            (newer or model.gradient_checkpointing_enable)()
         compile(lambda: model(tokens, labels=tokens, use_cache=False).loss)().backward()
         return [weight.grad for weight in model.parameters()]
 

@@ -178,7 +178,9 @@ class Gatherer:
                 yield Reading(path)
             else:
                 if path.startswith("type("):
-                    self._note(eval(path, self._scope), Depth.CODE)
+                    self._note(kind := eval(path, self._scope), Depth.CODE)
+                    if hasattr(kind, "__tensor_flatten__"):  # Some versions guard only its parts.
+                        yield Reading(source.name, ((), ()))
                 yield Reading(path, how)
 
     def _read(self, witness: Witness) -> Iterator[Reading]:
