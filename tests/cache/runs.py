@@ -79,6 +79,7 @@ def run_in_a_fork(folder, statement):
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     try:
         signal.alarm(HUNG_SECONDS)
+        torch.set_num_threads(1)  # or autograd's threads would race to replace the parent's pool
         output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         os.dup2(output, 1)
         os.dup2(output, 2)

@@ -62,6 +62,14 @@ def with_a_break(x):
     return x.cos()
 
 
+def test_a_function_that_torch_makes_in_a_factory_is_found_again():
+    def program(compile):
+        return compile(lambda x: torch.nn.functional.max_pool2d(x.sin(), 2))(torch.randn(1, 4, 4))
+
+    with empty_cache():
+        assert [restart(program)[1]["loaded a frame"] for _ in range(2)] == [0, 1]
+
+
 def test_code_after_a_break_gets_its_closure():
     def program(compile):
         factor = torch.randn(3)

@@ -3,9 +3,12 @@
 import io
 import operator
 import pickle
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pkgutil import resolve_name
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -86,6 +89,8 @@ class Pickler(pickle.Pickler):
             if _find_op(name) is not value:
                 raise Uncacheable(f"{value} cannot be found by its name")
             return _find_op, (name,)
+        if type(value) is FunctionType and _is_made_by_a_factory(value):
+            return resolve_name, (f"{value.__module__}:{value.__name__}",)
         return NotImplemented
 
 
@@ -104,6 +109,12 @@ class Unpickler(pickle.Unpickler):
         origin = Origin(*fields)
         file, line = self._moved.get((origin.file, origin.line), (origin.file, origin.line))
         return replace(origin, file=file, line=line)
+
+
+def _is_made_by_a_factory(function: FunctionType) -> bool:
+    """As `F.max_pool2d` is: its module has it under its name, but not under its qualified one."""
+    held = getattr(sys.modules.get(function.__module__), function.__name__, None)
+    return held is function and "<locals>" in function.__qualname__
 
 
 def _find_op(name: str) -> Any:
