@@ -94,31 +94,31 @@ class Poly(Interned):
 
     def fill(self, terms: frozenset[tuple[Monomial, int]]) -> None:
         self.terms = dict(terms)
-        self.atoms = frozenset(atom for monomial in self.terms for atom in monomial)
-        self.axes = frozenset().union(*(atom.axes for atom in self.atoms))
-        self.values = frozenset().union(*(atom.values for atom in self.atoms))
-        self.varies = any(atom.varies for atom in self.atoms)
-        self.weight = sum(atom.weight for monomial in self.terms for atom in monomial)
-        low, high = 0.0, 0.0
+        monomials = frozenset(self.terms)
+        self.atoms, self.axes, self.values, self.varies, self.weight = _contents(monomials)
+        low: float = 0
+        high: float = 0
         for monomial, coefficient in terms:
-            span: Bounds = (coefficient, coefficient)
-            for atom in monomial:
-                span = _product_bounds(span, atom.bounds)
-            low, high = _add(low, span[0]), _add(high, span[1])
+            least, most = _monomial_bounds(monomial)[:: 1 if coefficient > 0 else -1]
+            low, high = low + coefficient * least, high + coefficient * most
         self.bounds = (low, high)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return from_any_order, (tuple(self.terms.items()),)
 
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else total((self, other))
+        if isinstance(other, Poly):
+            return total((self, other))
+        return from_terms({**self.terms, (): self.terms.get((), 0) + other}) if other else self
 
     def __mul__(self, other: Index) -> Index:
         if other == 1 or other == 0:
             return self if other else 0
+        if not isinstance(other, Poly):
+            return from_terms({monomial: a * other for monomial, a in self.terms.items()})
         product: dict[Monomial, int] = {}
         for left, a in self.terms.items():
-            for right, b in terms_of(other).items():
+            for right, b in other.terms.items():
                 monomial = monomial_of(left + right) if right else left
                 product[monomial] = product.get(monomial, 0) + a * b
         return from_terms(product)
@@ -129,10 +129,10 @@ class Poly(Interned):
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        return dot((self, other), (1, -1)) if isinstance(other, Poly) else self + -other
 
     def __rsub__(self, other: Index) -> Index:
-        return -self + other
+        return dot((self, other), (-1, 1))
 
     def __bool__(self) -> bool:
         raise TypeError(f"the truth of {self} is not known at compile time")
@@ -146,6 +146,19 @@ class Poly(Interned):
 
 
 Index = int | Poly
+
+
+@lru_cache(maxsize=1 << 12)
+def _contents(monomials: frozenset[Monomial]) -> tuple[Any, ...]:
+    """What a polynomial has in common with all that differ only in their coefficients."""
+    factors = [atom for monomial in monomials for atom in monomial]
+    return (
+        frozenset(factors),
+        frozenset().union(*[atom.axes for atom in factors]),
+        frozenset().union(*[atom.values for atom in factors]),
+        any(atom.varies for atom in factors),
+        sum(atom.weight for atom in factors),
+    )
 
 
 @lru_cache(maxsize=1 << 12)
@@ -308,15 +321,15 @@ def _grouped(index: Index) -> str:
     return f"({index})" if isinstance(index, Poly) and not single_atom(index) else str(index)
 
 
-def _add(left: float, right: float) -> float:
-    """Keeps finite bounds as integers, which never round."""
-    exact = left + right
-    return exact if math.isinf(exact) else int(left) + int(right)
-
-
-def _product_bounds(left: Bounds, right: Bounds) -> Bounds:
-    corners = [a * b if a and b else 0 for a in left for b in right]
-    return min(corners), max(corners)
+@lru_cache(maxsize=1 << 12)
+def _monomial_bounds(monomial: Monomial) -> Bounds:
+    """Finite ones are integers, which never round."""
+    span: Bounds = (1, 1)
+    for atom in monomial:
+        ends = [end if math.isinf(end) else int(end) for end in atom.bounds]
+        corners = [a * b if a and b else 0 for a in span for b in ends]
+        span = min(corners), max(corners)
+    return span
 
 
 def _floor_divide(dividend: float, divisor: float) -> float:

@@ -35,6 +35,10 @@ class Kernel:
     stores: tuple[Store, ...]
     origins: tuple[Origin, ...]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Its nodes go first, each after its children, so that pickling does not go deep.
+        return _restored, (self.nodes, self.outer, self.inner, self.stores, self.origins)
+
     @property
     def axes(self) -> tuple[Atom, ...]:
         return self.outer + self.inner
@@ -123,6 +127,10 @@ class Kernel:
         if (kernel.outer, kernel.inner) == (tuple(outer), tuple(inner)):
             return kernel
         return replace(kernel, outer=tuple(outer), inner=tuple(inner))
+
+
+def _restored(_nodes: object, *fields: Any) -> Kernel:
+    return Kernel(*fields)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from firesteel.ir.algebra import Substitution, is_nonnegative, simplify_sign
@@ -74,6 +75,9 @@ class Expr(Interned):
         for arg in self.args:
             if not arg.axes <= self.axes:
                 self.axes = self.axes | arg.axes if self.axes else arg.axes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr.intern, (self.op, self.dtype, self.args, self.index, self.attr)
 
     @property
     def number(self) -> Any:
@@ -221,8 +225,10 @@ def cast(value: Expr, dtype: DType, loose: bool = False) -> Expr:
 
 
 def _typed(operands: Sequence[Operand]) -> tuple[Expr, ...]:
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, Expr))
-    return tuple(o if isinstance(o, Expr) else const(o, dtype) for o in operands)
+    typed = [operand for operand in operands if isinstance(operand, Expr)]
+    if len(typed) == len(operands):
+        return tuple(typed)
+    return tuple([o if isinstance(o, Expr) else const(o, typed[0].dtype) for o in operands])
 
 
 def where(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
@@ -293,12 +299,18 @@ def rewrite(
 ) -> list[Expr]:
     """Rebuild from the leaves up. `visit` may replace each node, once its parts are rewritten."""
     done: dict[Any, Any] = substitution.values
-    for node in walk(roots):
-        args = tuple([done[arg] for arg in node.args])
+    for node in _in_order(*roots):
+        args = tuple(map(done.__getitem__, node.args))
         index = None if node.index is None else substitution(node.index)
         new = node if args == node.args and index == node.index else _rebuild(node, args, index)
         done[node] = visit(new) if visit and new.op == node.op else new
     return [done[root] for root in roots]
+
+
+@lru_cache(maxsize=16)
+def _in_order(*roots: Expr) -> tuple[Expr, ...]:
+    """The same roots are often rewritten many times in a row, as for each lane."""
+    return tuple(walk(roots))
 
 
 def under(mask: Expr) -> Callable[[Expr], Expr]:

@@ -1,6 +1,7 @@
 """These need NVRTC, and no GPU."""
 
 import json
+import pickle
 import re
 
 import pytest
@@ -65,12 +66,14 @@ def test_symbolic_sizes_are_checked_at_launch_and_have_a_general_variant():
     (variants,) = variants_of(lambda x: x.softmax(-1), x, dynamic=True)
 
     def suits(*sizes):
-        launches = Launches(variants, "QQ" + "q" * len(sizes), "quick", lambda: "general")
-        return next(launches.starts([(0, 0, *sizes)])).function == "quick"
+        launches = Launches(variants, "QQ" + "q" * len(sizes), lambda variant: variant)
+        return next(launches.starts([(0, 0, *sizes)])).function is variants.quick
 
     assert [suits(80, 80), suits(81, 81), suits(1 << 16, 1 << 16)] == [True, False, False]
-    assert not (variants.general.short or variants.general.multiples or variants.general.aligned)
-    build_all([variants.quick.source, variants.general.source], [86])
+    general = pickle.loads(pickle.dumps(variants)).general()  # as after a restart
+    assert general.source == variants.general().source
+    assert not (general.short or general.multiples or general.aligned)
+    build_all([variants.quick.source, general.source], [86])
 
 
 @pytest.mark.parametrize(
@@ -112,7 +115,7 @@ def test_the_kernels_that_copy_and_fill_for_a_recording_build():
     variants = [emit_kernel(each, "kernel") for each in (chores.copy_kernel(GPU.name), *fills)]
     store = emit_kernel(chores.store_kernel(GPU.name), "kernel", is_batch=True).quick
     build_all(
-        [store.source, *(v.source for each in variants for v in (each.quick, each.general))], [86]
+        [store.source, *(v.source for each in variants for v in (each.quick, each.general()))], [86]
     )
 
 

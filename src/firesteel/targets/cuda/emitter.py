@@ -2,12 +2,12 @@
 
 The quick variant takes some things for granted: aligned addresses, sizes that its lanes divide,
 indices that fit 32 bits. Where those are not proven, each launch checks them, and a general variant
-stands by. That one is built only if it is ever needed.
+stands by. That one is written and built only if it is ever needed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from firesteel.ir.algebra import floor_divide, maximum
 from firesteel.ir.index import (
@@ -49,7 +49,7 @@ class Variant:
 class Variants:
     symbols: tuple[str, ...]
     quick: Variant
-    general: Variant | None
+    general: Callable[[], Variant]
     capacity: int | None  # for a batch: how many sets of arguments one launch can take
 
 
@@ -59,9 +59,7 @@ def emit_kernel(kernel: Kernel, name: str, is_batch: bool = False) -> Variants:
     is_short = all(hint(each) < LARGEST_SHORT_INDEX for each in magnitudes)
     short = tuple(each for each in magnitudes if is_short and isinstance(each, Poly))
     quick = _variant(kernel, name, capacity, 32 if is_short else 64, short, has_lanes=True)
-    general = None
-    if quick.aligned or quick.short or quick.multiples:
-        general = _variant(kernel, name, capacity, 64, (), has_lanes=False)
+    general = partial(_variant, kernel, name, capacity, 64, (), has_lanes=False)
     return Variants(tuple(map(repr, kernel.symbols)), quick, general, capacity)
 
 

@@ -22,15 +22,14 @@ class Start(NamedTuple):
 
 
 class Launches:
-    """`general` builds that variant when it is first called."""
-
-    def __init__(
-        self, variants: Variants, kinds: str, quick: Function, general: Callable[[], Function]
-    ) -> None:
-        self._variants, self._quick, self._general = variants, quick, general
+    def __init__(self, variants: Variants, kinds: str, load: Callable[[Variant], Function]) -> None:
+        self._variants, self._quick = variants, load(variants.quick)
         self._word_count, self._pack = len(kinds), struct.Struct(kinds).pack
         self._quick_blocks = _counter(variants.symbols, variants.quick)
-        self._general_blocks = _counter(variants.symbols, variants.general or variants.quick)
+        general = functools.cache(variants.general)
+        counter = functools.cache(lambda: _counter(variants.symbols, general()))
+        self._general = functools.cache(lambda: load(general()))
+        self._general_blocks = lambda *sizes: counter()(*sizes)
 
     def function(self) -> Launch:
         """It has this object's `starts`, for recording."""

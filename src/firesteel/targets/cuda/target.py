@@ -15,7 +15,7 @@ from firesteel.schedule import heuristics
 from firesteel.settings import Settings
 from firesteel.targets.commands import Recorder
 from firesteel.targets.cuda import driver, nvrtc
-from firesteel.targets.cuda.emitter import Variants, emit_kernel
+from firesteel.targets.cuda.emitter import Variant, Variants, emit_kernel
 from firesteel.targets.cuda.geometry import WARP
 from firesteel.targets.cuda.graphs.recorder import OLDEST_DRIVER, CudaRecorder
 from firesteel.targets.cuda.launch import Launches
@@ -98,14 +98,12 @@ class CudaTarget(Target):
     def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
         variants: Variants = code.details
 
-        @functools.cache
-        def general() -> driver.Function:
-            assert variants.general is not None
-            built = self.build(replace(code, source=variants.general.source))
-            return driver.load(built, code.name, variants.general.threads, self.device.index)
+        def function_of(variant: Variant) -> driver.Function:
+            is_built = variant is variants.quick
+            binary = binaries[0] if is_built else self.build(replace(code, source=variant.source))
+            return driver.load(binary, code.name, variant.threads, self.device.index)
 
-        quick = driver.load(binaries[0], code.name, variants.quick.threads, self.device.index)
-        return Launches(variants, code.argument_format, quick, general).function()
+        return Launches(variants, code.argument_format, function_of).function()
 
     def allocator(self) -> Allocate:
         return cuda_allocator(self.device)
