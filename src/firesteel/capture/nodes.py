@@ -9,7 +9,10 @@ from functools import lru_cache
 from typing import Any, cast
 
 import torch
+from torch._guards import detect_fake_mode, tracing
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 from firesteel.ir.origin import Origin
@@ -23,6 +26,12 @@ SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def example_of(node: Node) -> Any:
     """The node's fake value, in a graph from Dynamo or from AOTAutograd."""
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+def fake_mode_of(module: GraphModule) -> Any:
+    values = [example_of(node) for node in module.graph.nodes]
+    with tracing(None):
+        return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
 def needs_gradient(node: Node) -> bool:
@@ -61,7 +70,8 @@ def call_block(body: GraphModule, *inputs: Any) -> Any:
     if not torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL):
         return body.forward(*inputs)
     traced = body.meta.get("traced")  # AOTAutograd is at work.
-    return (traced and traced.call(inputs)) or Interpreter(body).run(*inputs)
+    results = traced and traced.call(inputs)
+    return Interpreter(body).run(*inputs) if results is None else results
 
 
 def block_calls(module: GraphModule) -> list[Node]:

@@ -384,3 +384,23 @@ def test_an_op_that_can_fail_is_not_taken_out_of_its_try_block():
         return inferred(compile(run), sample(), torch.tensor([0, 1, 2]), torch.tensor([0, 1, 99]))
 
     compare(program, rules=["handled_op"])
+
+
+def test_blocks_that_return_nothing_write_once():
+    @block_of
+    def Adding(self, x):
+        self.total.add_(self.mix(x).sum(0))
+
+    class Adders(Stack):
+        def forward(self, x):
+            for block in self.blocks:
+                block(x)
+            return x.sin()
+
+    def program(compile):
+        model = Adders(Adding)
+        for block in model.blocks:
+            block.total = nn.Buffer(torch.zeros(WIDTH))
+        return inferred(compile(model), sample()), model.state_dict()
+
+    reuses(program, [DEPTH])
