@@ -12,12 +12,14 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import funcname_cache, trace_rules
 from torch._logging._internal import trace_log
+from torch._subclasses import FakeTensorMode
 from torch._subclasses.meta_utils import MetaConverter
 from torch.utils.checkpoint import checkpoint
 
@@ -77,7 +79,7 @@ def target(name, monkeypatch):
     decorator = type(vars(owner)[attribute])
 
     def put(function):
-        is_decorated = decorator in (staticmethod, classmethod)
+        is_decorated = decorator in (staticmethod, classmethod, property)
         monkeypatch.setattr(owner, attribute, decorator(function) if is_decorated else function)
 
     put(function)
@@ -338,6 +340,31 @@ def test_torch_alone_does_work_that_nobody_needs(speed_up, owner, name, monkeypa
         return spy.call_count
 
     original, model = getattr(owner, name), torch.nn.Sequential(torch.nn.LayerNorm(3))
+    ours = calls()
+    with switched_off(speed_up):
+        assert calls() > ours
+
+
+@pytest.mark.parametrize(
+    ("speed_up", "owner", "name"),
+    [
+        ("bypass_cache_if_symbolic", FakeTensorMode, "_make_cache_entry"),
+        ("remember_answer", sympy.Basic, "args"),
+    ],
+)
+def test_torch_alone_works_more_for_symbolic_sizes(speed_up, owner, name):
+    def calls():
+        spy = mock.Mock(wraps=getattr(original, "fget", original))
+        counted = property(spy) if isinstance(original, property) else lambda *args: spy(*args)
+        with empty_cache(), mock.patch.object(owner, name, counted):
+            start(lambda compile: compile(joined)(torch.ones(3, 5)), strict=True, dynamic=True)
+        return spy.call_count
+
+    def joined(x):
+        return torch.cat([x, x[1:]]).flatten().sin()
+
+    original = getattr(owner, name)
+    calls()  # Sympy has caches of its own.
     ours = calls()
     with switched_off(speed_up):
         assert calls() > ours

@@ -1,7 +1,7 @@
 """From Dynamo's graph to functional ATen graphs, forward and backward."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,18 +11,23 @@ from torch import Tensor
 from torch._dynamo import disable
 from torch._dynamo.utils import counters, flatten_graph_inputs
 from torch._functorch.aot_autograd import aot_module_simplified
-from torch._guards import TracingContext, detect_fake_mode, tracing
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
 from firesteel.capture.blocks.autograd import UnusedResult, trace_blocks, write_blocks_in_place
 from firesteel.capture.blocks.calls import inline_blocks
+from firesteel.capture.blocks.frozen import FrozenWeights, WeightsNeeded
 from firesteel.capture.decompositions import decompositions
 from firesteel.capture.determinism import fill_empty_tensors
 from firesteel.capture.in_place import write_in_place
-from firesteel.capture.nodes import GraphFunction, bodies_in, example_of, placeholders_of
+from firesteel.capture.nodes import (
+    GraphFunction,
+    bodies_in,
+    example_of,
+    fake_mode_of,
+    placeholders_of,
+)
 from firesteel.capture.partition import partition
 from firesteel.capture.tensors import MemoryOrder, tensors_in
 from firesteel.compat.patches import Scope
@@ -46,15 +51,19 @@ def compile_with_autograd(
     for kind in TARGETS.keys() & {tensor.device.type for tensor in tensors_in(example_inputs)}:
         warm_up(TARGETS[kind].builder)
     counters["aot_autograd"]["total"] += 1
-    if isinstance(module, GraphModule):  # Compiled autograd gives a wrapper around one.
-        trace_blocks(module, _aten_graphs)
+    trace = partial(_trace, module, example_inputs, compile_aten)
+    if not isinstance(module, GraphModule):  # Compiled autograd gives a wrapper around one.
+        return trace(FrozenWeights())
+    trace_blocks(module, _aten_graphs)
     try:
-        return _trace(module, example_inputs, compile_aten)
+        with suppress(WeightsNeeded):
+            return trace(FrozenWeights(module))
+        return trace(FrozenWeights())
     except UnusedResult:
         for body in bodies_in(module):
             body.meta["block"].obstacle = "a block has a result that gets no gradient"
         inline_blocks(module)
-        return _trace(module, example_inputs, compile_aten)
+        return trace(FrozenWeights())
 
 
 def _aten_graphs(module: GraphModule) -> tuple[dict[str, GraphModule], Any]:
@@ -67,11 +76,15 @@ def _aten_graphs(module: GraphModule) -> tuple[dict[str, GraphModule], Any]:
     return graphs, context.fw_metadata
 
 
-def _trace(module: GraphModule, inputs: Sequence[Any], compile_aten: CompileAten) -> GraphFunction:
+def _trace(
+    module: GraphModule, inputs: Sequence[Any], compile_aten: CompileAten, frozen: FrozenWeights
+) -> GraphFunction:
     def compiler(role: str) -> Callable[..., Any]:
         def compile_graph(graph: GraphModule, _inputs: Sequence[Any]) -> Run:
             if role == "forward" and (context := TracingContext.try_get()):
                 _keep_views_on_their_base(context.fw_metadata)
+            if role == "inference":
+                frozen.reveal(graph)
             write_blocks_in_place(graph)
             write_in_place(graph)
             fill_empty_tensors(graph)
@@ -83,12 +96,14 @@ def _trace(module: GraphModule, inputs: Sequence[Any], compile_aten: CompileAten
         # Dynamo's usual wrapper around this call would import most of Inductor first.
         return aot_module_simplified(
             module,
-            inputs,
+            frozen.hide(inputs),
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),
             inference_compiler=compiler("inference"),
             decompositions=decompositions(),
-            partition_fn=partition,
+            partition_fn=lambda joint, *more, **named: partition(
+                frozen.reveal(joint), *more, **named
+            ),
             keep_inference_input_mutations=True,
         )
 
@@ -123,12 +138,6 @@ def trace_again(module: GraphModule) -> dict[str, GraphModule]:
     """The ATen graphs by role. Long after Dynamo has finished, the graph's fakes are enough."""
     with torch._dynamo.convert_frame.compile_lock, _disable_current_modes():
         return _aten_graphs(module)[0]
-
-
-def fake_mode_of(module: GraphModule) -> Any:
-    values = [example_of(node) for node in module.graph.nodes]
-    with tracing(None):
-        return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
 @contextmanager

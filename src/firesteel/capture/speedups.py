@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -73,6 +74,16 @@ def _is_plain(tensor: Any) -> bool:
     is_alone = torch._C._storage_Use_Count(storage._cdata) <= 2  # the tensor's, and ours
     is_primal = torch.autograd.forward_ad._current_level < 0
     return bool(is_whole) and is_alone and is_primal and tensor.grad_dtype == tensor.dtype
+
+
+def bypass_cache_if_symbolic(original: Original, mode: Any, op: Any, *call: Any) -> Any:
+    _types, args, _named = call
+    is_symbolic = any(getattr(each, "_has_symbolic_sizes_strides", False) for each in args)
+    return mode._dispatch_impl(op, *call) if is_symbolic else original(mode, op, *call)
+
+
+# Whether an expression has no symbol in it. Sympy's expressions never change.
+remember_answer = lru_cache(maxsize=1 << 12)(lambda original, expression: original(expression))
 
 
 def print_only_if_logged(original: Original, *args: Any) -> Any:

@@ -213,6 +213,13 @@ PATCHES = (
           "torch._subclasses.fake_tensor:"
           "FakeTensorConverter.from_real_tensor(self, fake_mode, t, ...)",
           "The fake of a plain weight, which is made twice, takes as long as that of any view."),
+    Patch(Scope.CAPTURE, "capture.speedups:bypass_cache_if_symbolic",
+          "torch._subclasses.fake_tensor:"
+          "FakeTensorMode._cached_dispatch_impl(self, func, types, args, kwargs)",
+          "With symbolic sizes, an entry in the cache of fakes costs more than it saves."),
+    Patch(Scope.CAPTURE, "capture.speedups:remember_answer",
+          "sympy:Expr.is_number(self)",
+          "Each use of a symbolic size walks its expression, to see if it is a plain number."),
     Patch(Scope.CAPTURE, "capture.speedups:name_only_if_logged",
           "torch._dynamo.symbolic_convert:get_funcname(filename, lineno)",
           "To name a function in a log line its whole file is tokenized, even with logs off.",

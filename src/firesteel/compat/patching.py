@@ -131,11 +131,9 @@ def _locate(patch: Patch) -> tuple[Any, str, Any]:
     inner, _, attribute = path.rpartition(".")
     owner = resolve_name(f"{module}:{inner}")
     found = vars(owner)[attribute]
-    return (
-        owner,
-        attribute,
-        found.__func__ if isinstance(found, staticmethod | classmethod) else found,
-    )
+    if isinstance(found, staticmethod | classmethod):
+        return owner, attribute, found.__func__
+    return owner, attribute, found.fget if isinstance(found, property) else found
 
 
 def _switch(name: str, original: Original) -> Any:

@@ -12,12 +12,12 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate
 
-from firesteel.capture.aot import fake_mode_of
 from firesteel.capture.modes import Modes
 from firesteel.capture.nodes import (
     GraphFunction,
     calls_of,
     example_of,
+    fake_mode_of,
     is_recomputed,
     is_scalar,
     is_unpacking,

@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import (
     track_tensor_tree,
 )
 
+from firesteel.capture.blocks.frozen import WeightsNeeded
 from firesteel.capture.blocks.results import FakeResults
 from firesteel.capture.effects import written_inputs
 from firesteel.capture.nodes import (
@@ -132,11 +133,12 @@ class TracedBody:
 
     def call(self, inputs: Sequence[Any]) -> Sequence[Tensor] | None:
         """None for inputs that AOTAutograd has traced otherwise than Dynamo."""
-        if not all(map(_is_like, inputs, self._inputs)):
-            return None
-        if not all(_is_an_input(inputs[position]) for position in self.forward.meta["written"]):
-            return None
-        return _Call.apply(self, *inputs) if self.backward else self.call_forward(inputs)[0]
+        written = (inputs[position] for position in self.forward.meta["written"])
+        if all(map(_is_like, inputs, self._inputs)) and all(map(_is_an_input, written)):
+            return _Call.apply(self, *inputs) if self.backward else self.call_forward(inputs)[0]
+        if any(isinstance(each, str) for each in inputs):
+            raise WeightsNeeded
+        return None
 
     def call_forward(self, inputs: Sequence[Any]) -> tuple[Sequence[Tensor], Sequence[Any]]:
         """Also gives what backward takes, but for the gradients: it ends with the token."""
@@ -213,6 +215,8 @@ def _is_an_input(tensor: Tensor) -> bool:
 
 
 def _is_like(value: Any, example: Any) -> bool:
+    if isinstance(value, str):  # the name of a frozen weight
+        return True
     if not torch.is_tensor(value) or not torch.is_tensor(example):
         return not torch.is_tensor(value) and not torch.is_tensor(example)
     return isinstance(value, FunctionalTensor) and _form(value) == _form(example)
