@@ -70,3 +70,16 @@ def test_a_backward_pass_is_cut_so_that_saved_tensors_are_freed_as_gradients_are
     forward, backward = host_programs(function, torch.zeros(1024, 1024), weights)
     counts = [len(segments_of(each).work) for each in (forward, backward)]
     assert counts[0] == 1 and 1 < counts[1] < 8
+
+
+def test_a_program_whose_peak_comes_early_and_that_ends_small_stays_whole():
+    def function(x, wide, square):
+        x = (x @ wide).tanh() @ wide.t()
+        kept = x.repeat(1, 6) @ wide[:, :6144].t() @ wide[:, :6144]
+        for _ in range(50):
+            x = (x @ square).tanh()
+        return x.sum() + (kept @ kept.t()[:, :8]).sum()
+
+    inputs = torch.zeros(2048, 1024), torch.zeros(1024, 8192), torch.zeros(1024, 1024)
+    (program,) = host_programs(function, *inputs)
+    assert len(segments_of(program).work) == 1

@@ -17,7 +17,6 @@ FEWEST_STEPS = 3  # a replay costs the host about as much as these
 _MOST_STEPS = 512  # so that the GPU starts on one segment while the host prepares the next
 # A replay allocates its outputs first and frees its inputs last. That may add this to the peak.
 _SPARE_SHARE, _SPARE_BYTES = 0.01, 16 << 20
-_LONGEST_EXCESS = 64  # steps over that, after which no later end is looked for
 
 DeviceOf = Callable[[Work], str | None]
 
@@ -145,10 +144,11 @@ class _Memory:
                 if self._first.get(item, -1) >= start:
                     outputs -= item.typical_bytes
                     arena[self._first[item] - start : position - start + 1] += item.typical_bytes
-            if self._before[start] + outputs + arena.max() <= self._allowed:
-                longest = length
-            elif length - longest > _LONGEST_EXCESS:
+            room = self._allowed - self._before[start] - arena.max()
+            if room < 0:  # The arena only grows, whereas an output may yet die inside.
                 break
+            if outputs <= room:
+                longest = length
         return longest
 
 
