@@ -8,7 +8,8 @@ from unittest import mock
 
 from firesteel.cache.store import Cache
 from firesteel.ir.program import Kernel
-from firesteel.runtime.builds import Job, build_all
+from firesteel.runtime.builds import build_all
+from firesteel.runtime.plan import jobs_of
 from firesteel.settings import cache_folder
 from firesteel.targets.cpu.build import Chip, host_chip
 from firesteel.targets.cpu.target import CpuTarget
@@ -61,11 +62,7 @@ def cross_build(kernels: Sequence[Kernel]) -> str | None:
     """Build for every platform. Says what is wrong, if anything is."""
     for platform, chip in PLATFORMS.items():
         codes = [_emit(CpuTarget(chip, threads=2), kernel, "kernel") for kernel in kernels]
-        jobs = [
-            Job(code.builder, source, chip, code.toolchain)
-            for code in codes
-            for source in (code.source, *code.helpers)
-        ]
+        jobs = [job for code in codes for job in jobs_of(code)]
         for built in build_all(jobs, Cache(cache_folder())):
             if built.code is None:
                 return f"{platform}: {built.error}"

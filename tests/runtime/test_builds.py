@@ -146,6 +146,12 @@ def test_a_job_that_was_started_is_built_meanwhile_and_only_once(tmp_path):
     assert runs.read_text() == "x"
 
 
+def test_a_build_that_nobody_will_wait_for_is_forgotten():
+    pool = Pool(1, idle_seconds=0.1)
+    pool.start({"name": Request(BUILDER, "result = 1", None)})
+    eventually(lambda: not pool._ahead)
+
+
 def test_threads_get_their_own_results(tmp_path):
     def build(thread):
         jobs = [job(f"result = {thread}, {number}") for number in range(10)]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
@@ -37,6 +38,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if node.target in _CHEAP and traced_from == "aten._log_softmax.default":
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    backward = _LazyGraphModule(backward, backward.graph)  # or each change would write its Python
     _separate_gradients(backward)
     save_for_blocks(forward, backward)
     return forward, backward

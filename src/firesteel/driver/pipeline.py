@@ -19,13 +19,13 @@ from firesteel.ir.verifier import verify
 from firesteel.lowering.graph import Graph, Layout
 from firesteel.lowering.lower import lower
 from firesteel.reporting.records import GraphRecord, KernelRecord
-from firesteel.runtime.builds import Built, KeyValueStore
-from firesteel.runtime.plan import Targets, build_now, load, make_plan, start_building
+from firesteel.runtime.builds import Built, KeyValueStore, start_all
+from firesteel.runtime.plan import Targets, build_now, jobs_of, load, make_plan, start_building
 from firesteel.schedule.layouts import dimension_order
 from firesteel.schedule.passes import passes
 from firesteel.settings import Settings
 from firesteel.targets.choose import TARGETS
-from firesteel.targets.target import Run
+from firesteel.targets.target import Code, Run
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Pipeline:
     store: KeyValueStore
     dump: Dump | None = None
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _started: list[object] = field(default_factory=list)  # builds, kept for loading
 
     def compile(
         self,
@@ -57,7 +58,7 @@ class Pipeline:
             targets = self._targets(devices)
             # Dynamo guards a forward graph's inputs. Hooks can hand a backward graph any strides.
             trusts_inputs = graph.role != "backward"
-            plan = make_plan(program, devices, targets, trusts_inputs, suspects=excluded)
+            plan = make_plan(program, devices, targets, trusts_inputs, excluded, self._build_ahead)
         if self.dump:
             self.dump.write_plan(plan, targets)
         layouts = saved_layouts or _changed_layouts(graph, program)
@@ -111,6 +112,9 @@ class Pipeline:
         if dump:
             dump.write("not_fused.txt", "".join(f"{line}\n" for line in refusals))
         return program
+
+    def _build_ahead(self, code: Code) -> None:
+        self._started.append(start_all(jobs_of(code), self.store))
 
     def _targets(self, devices: Devices) -> Targets:
         later = partial(build_now, self.store)

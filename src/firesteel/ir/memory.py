@@ -5,13 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, dot, hint
 
 
+class _Record:
+    """A frozen dataclass with slots would look its fields up for each instance that is pickled."""
+
+    __slots__: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple([getattr(self, name) for name in self.__slots__])
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class Buffer:
+class Buffer(_Record):
     """A tensor in memory. Buffers that may overlap have the same `storage`."""
 
     name: str
@@ -35,7 +45,7 @@ class Buffer:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class View(_Record):
     """An index map into a buffer. The offset counts from the buffer's first element."""
 
     buffer: Buffer
@@ -95,7 +105,7 @@ class View:
 
 
 @dataclass(frozen=True, slots=True)
-class Handle:
+class Handle(_Record):
     """A value that only the host looks into: a number, a tuple, a complex or sparse tensor."""
 
     name: str

@@ -96,6 +96,10 @@ class Kernel:
         return tuple(dict.fromkeys(self.writes + self.reads))
 
     @cached_property
+    def needs(self) -> frozenset[str]:
+        return _needs(self.symbols + symbols_in(self.parameters), self.reads)
+
+    @cached_property
     def streamed(self) -> Buffer | None:
         """For a matrix product, the factor that it reads straight from memory."""
         terms = (node.args[0] for node in self.nodes if node.op == "reduce" and node.attr == "dot")
@@ -203,6 +207,10 @@ class Call:
             return symbols_in([a for a in self.args if not (isinstance(a, View) and a.is_whole)])
         return symbols_in((self.args, self.kwargs, self.result))
 
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        return _needs(self.symbols, self.reads)
+
     @property
     def is_bookkeeping(self) -> bool:
         """Whether it only works out a number, such as a symbol's value."""
@@ -279,8 +287,6 @@ def symbols_in(tree: Any) -> list[Atom]:
     return sorted(symbols_of(indices), key=repr)
 
 
-def needs(step: Step) -> set[str]:
+def _needs(symbols: Sequence[Atom], reads: Sequence[Buffer | Handle]) -> frozenset[str]:
     """The names of all that must exist before a step runs, and of the memory that it reads."""
-    symbols = step.symbols + (symbols_in(step.parameters) if isinstance(step, Kernel) else [])
-    names = {repr(symbol) for symbol in symbols}
-    return names.union(*((item.name, item.storage) for item in step.reads))
+    return frozenset(map(repr, symbols)).union(*((item.name, item.storage) for item in reads))

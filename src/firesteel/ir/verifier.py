@@ -21,7 +21,7 @@ from firesteel.ir.index import (
 )
 from firesteel.ir.memory import Buffer, Handle
 from firesteel.ir.origin import CompilerError
-from firesteel.ir.program import Call, Kernel, Program, Step, named_in, needs
+from firesteel.ir.program import Call, Kernel, Program, Step, named_in
 from firesteel.ir.scalar import (
     BIT_OPS,
     COMPARISONS,
@@ -62,7 +62,7 @@ class _Order:
     def problem_of(self, step: Step) -> str | None:
         if isinstance(step, Call):
             self._whole.update(step.mutates)  # It may be the one to fill them.
-        problem = self.unmade(step.reads, needs(step))
+        problem = self.unmade(step.reads, set(step.needs))
         if isinstance(step, Call):
             self._whole.add(step.result)
             self._pending.discard(step.result.name)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from firesteel.runtime.cores import usable_cores
@@ -73,9 +74,8 @@ def start_all(jobs: Sequence[Job], cache: KeyValueStore) -> Callable[[], list[Bu
     # The longest go first, so that no worker is left alone with a long one at the end.
     order = sorted(missing.items(), key=lambda item: len(item[1].source), reverse=True)
     requests = {key: Request(job.builder, job.source, job.target) for key, job in order}
-    _pool.start(requests)
 
-    def wait() -> list[Built]:
+    def wait(_started: object) -> list[Built]:
         # An earlier graph may have had some of the same kernels, and has taken those over.
         results.update({key: built for key in requests if (built := _recall(cache, key))})
         rest = {key: request for key, request in requests.items() if key not in results}
@@ -84,7 +84,7 @@ def start_all(jobs: Sequence[Job], cache: KeyValueStore) -> Callable[[], list[Bu
             results[key] = Built(outcome.code, outcome.error, cached=False)
         return [results[key] for key in keys]
 
-    return wait
+    return partial(wait, _pool.start(requests))
 
 
 def _recall(cache: KeyValueStore, key: str) -> Built | None:

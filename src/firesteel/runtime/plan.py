@@ -56,7 +56,9 @@ def make_plan(
     targets: Targets,
     trusts_inputs: bool,
     suspects: Set[str] = frozenset(),
+    emitted: Callable[[Code], object] = lambda _code: None,
 ) -> Plan:
+    """`emitted` is told of each kernel at once, to build it while the next is written."""
     batches = batches_of(program, devices)
     instances = instances_of([kernel for kernel in program.kernels if kernel not in batches])
     text_of = cache(canonical_text)
@@ -73,6 +75,7 @@ def make_plan(
         if key not in numbers:
             numbers[key] = len(units)
             code = _emit(shape, targets[kernel.device], bool(batch))
+            emitted(code)
             units.append(Unit(kernel.device, text_of(shape), code))
         members = batch.members if batch else [kernel]
         launches[kernel] = Launch(
@@ -100,8 +103,13 @@ def _emit(kernel: Kernel, target: Target, is_batch: bool) -> Code:
         raise CompilerError.of("building", error, kernel.origins) from error
 
 
+def jobs_of(code: Code) -> list[Job]:
+    sources = code.source, *code.helpers
+    return [Job(code.builder, source, code.chip, code.toolchain) for source in sources]
+
+
 def build_now(store: KeyValueStore, code: Code) -> bytes:
-    (built,) = build_all([Job(code.builder, code.source, code.chip, code.toolchain)], store)
+    (built,) = build_all(jobs_of(code), store)
     if built.code is None:
         raise CompilerError("building", str(built.error))
     return built.code
@@ -109,13 +117,7 @@ def build_now(store: KeyValueStore, code: Code) -> bytes:
 
 def start_building(plan: Plan, store: KeyValueStore) -> Callable[[], list[list[Built]]]:
     """The function waits for each unit's own binary, and then those of its helpers."""
-    jobs = [
-        [
-            Job(code.builder, source, code.chip, code.toolchain)
-            for source in (code.source, *code.helpers)
-        ]
-        for code in (unit.code for unit in plan.units)
-    ]
+    jobs = [jobs_of(unit.code) for unit in plan.units]
     return partial(_by_unit, plan, jobs, start_all([job for parts in jobs for job in parts], store))
 
 

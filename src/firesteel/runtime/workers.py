@@ -19,6 +19,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
+from weakref import WeakValueDictionary
 
 from firesteel.runtime.worker_main import GREETING, Outcome, Request, receive, send
 
@@ -120,7 +121,7 @@ class Pool:
         self._changed = threading.Condition()
         self._waiting: deque[_Task] = deque()
         self._seats: list[_Seat] = []
-        self._ahead: dict[str, _Task] = {}  # started, and not yet asked for
+        self._ahead = WeakValueDictionary[str, _Task]()  # started, and not yet asked for
         if sys.platform != "win32":
             # Holding the lock means that no fork happens while a worker's pipes are being made.
             os.register_at_fork(
@@ -133,11 +134,12 @@ class Pool:
         with self._changed:
             self._hire(self._size, builder)
 
-    def start(self, requests: Mapping[str, Request]) -> None:
-        """Begin without waiting. `run` takes the work over, under the same names."""
+    def start(self, requests: Mapping[str, Request]) -> object:
+        """Begin without waiting. While what this gives is kept, `run` can take the work over."""
         with self._changed:
-            for name, request in requests.items():
-                self._ahead[name] = self._ahead.get(name) or self._enqueue(request)
+            tasks = {n: self._ahead.get(n) or self._enqueue(each) for n, each in requests.items()}
+            self._ahead.update(tasks)
+        return tasks
 
     def run(self, requests: Mapping[str, Request]) -> list[Outcome]:
         tasks: list[_Task] = []
@@ -252,4 +254,4 @@ class Pool:
                 seat.worker.close()
                 seat.worker.process.returncode = 0  # it is not this process's child to wait for
         self._changed, self._waiting, self._seats = threading.Condition(), deque(), []
-        self._ahead = {}
+        self._ahead.clear()

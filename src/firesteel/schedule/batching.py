@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from firesteel.ir.device import Devices
 from firesteel.ir.index import axis, symbol
 from firesteel.ir.printer import canonical_text
-from firesteel.ir.program import Kernel, Program, Step, needs
+from firesteel.ir.program import Kernel, Program, Step
 from firesteel.schedule.fusion import Dependencies, Group
 
 # A template is scheduled for one of these lengths: one that suits wide accesses, and one not.
@@ -88,7 +88,7 @@ def batches_of(program: Program, devices: Devices) -> dict[Kernel, Batch]:
         if template is None or not isinstance(step, Kernel):
             kind = None
             continue
-        reads, writes = needs(step), {buffer.storage for buffer in step.writes}
+        reads, writes = step.needs, {buffer.storage for buffer in step.writes}
         if _kind(template) != kind or written & (reads | writes) or read & writes:
             kind, read, written = _kind(template), set(), set()
             batches.append(Batch(template, []))

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from firesteel.ir.program import Call, Kernel, Program, Step, needs
+from firesteel.ir.program import Call, Kernel, Program, Step
 from firesteel.schedule.heuristics import FARTHEST_FUSION, LONGEST_SEARCH
 from firesteel.schedule.merging import merge
 from firesteel.schedule.pruning import prune
@@ -59,7 +59,7 @@ class Dependencies:
     def add(self, step: Step) -> Group:
         group = Group(step, len(self.groups), self.calls)
         self.groups.append(group)
-        reads = needs(step) | {_MEMORY}
+        reads = step.needs | {_MEMORY}
         if isinstance(step, Call):
             self.calls += step.origin is not None
             writes = {step.result.name, *(item.storage for item in step.mutates)}

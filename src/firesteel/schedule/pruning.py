@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from firesteel.ir.program import Kernel, Program, Step, named_in, needs, symbols_in
+from firesteel.ir.program import Kernel, Program, Step, named_in, symbols_in
 
 
 def prune(program: Program) -> Program:
@@ -21,6 +21,6 @@ def prune(program: Program) -> Program:
             mutates_live = any(item.storage in live for item in step.mutates)
             if not (step.has_effects or mutates_live or step.result.name in live):
                 continue
-        live |= needs(step)
+        live |= step.needs
         kept.append(step)
     return program.with_steps(kept[::-1])
