@@ -404,3 +404,20 @@ def test_blocks_that_return_nothing_write_once():
         return inferred(compile(model), sample()), model.state_dict()
 
     reuses(program, [DEPTH])
+
+
+def test_a_weight_that_a_block_holds_and_only_the_model_reads():
+    class Gated(Stack):
+        def forward(self, x):
+            x = x * 2
+            for block in self.blocks:
+                x = block(x) * block.gate
+            return x
+
+    def program(compile):
+        model = Gated(block_of(lambda self, x: self.mix(x) + self.shift))
+        for block in model.blocks:
+            block.shift, block.gate = (nn.Parameter(torch.rand(WIDTH)) for _ in range(2))
+        return inferred(compile(model), sample())
+
+    reuses(program, [DEPTH])

@@ -76,7 +76,9 @@ class Template:
 
         pinned = {name_of(each.source) for each in recording.integers if id(each) not in self._free}
         sources = {name for each in free if (name := name_of(each.source))} - pinned
-        known = Knowledge(list(output.guards), by_source(output), sources)
+        # What is still unread has no guards, and the trace may go on to read it.
+        read = {path: v for path, v in by_source(output).items() if not is_unread(v.unwrap())}
+        known = Knowledge(list(output.guards), read, sources)
         self._root_at: Callable[[Source], Root] = cache(lambda source: Root(source, known, output))
         self._parts = self._snapshot(recording, known)
 
