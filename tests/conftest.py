@@ -51,6 +51,17 @@ def randn(device):
     return make
 
 
+@pytest.fixture(scope="module")
+def mesh():
+    """Of this process alone."""
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()
+
+
 @pytest.fixture(autouse=True)
 def own_graphs(request):
     """Tests share built kernels, but none takes a whole graph that another has cached."""

@@ -13,6 +13,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+import firesteel
 from firesteel.cache.frames import slot
 from firesteel.cli.main import main
 from firesteel.compat import patching
@@ -54,6 +55,17 @@ def test_also_where_it_has_to_trace_again():
     with empty_cache(), switched_off("SizeMemory.update"):
         restart(with_sizes(3, 4))
         assert restart(in_double)[0]["graphs"] == 2
+
+
+def test_a_reset_forgets_only_the_sizes_that_its_own_run_saw_change():
+    def program(compile):
+        list(map(compile(scale), [torch.randn(3, 2), torch.randn(3, 5)]))
+        firesteel.reset()
+        return list(map(compile(scale), [torch.randn(n, 2).double() for n in (3, 4)]))
+
+    with empty_cache():
+        restart(lambda compile: [compile(scale)(torch.randn(n, 2)) for n in (3, 4)])
+        assert restart(program)[0]["graphs"] == 1
 
 
 def with_a_break(x):

@@ -15,7 +15,12 @@ from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from firesteel.capture.blocks.autograd import UnusedResult, trace_blocks, write_blocks_in_place
+from firesteel.capture.blocks.autograd import (
+    UnusedResult,
+    save_for_blocks,
+    trace_blocks,
+    write_blocks_in_place,
+)
 from firesteel.capture.blocks.calls import inline_blocks
 from firesteel.capture.blocks.frozen import FrozenWeights, WeightsNeeded
 from firesteel.capture.decompositions import decompositions
@@ -84,7 +89,7 @@ def _trace(
             if role == "forward" and (context := TracingContext.try_get()):
                 _keep_views_on_their_base(context.fw_metadata)
             if role == "inference":
-                frozen.reveal(graph)
+                save_for_blocks(frozen.reveal(graph))
             write_blocks_in_place(graph)
             write_in_place(graph)
             fill_empty_tensors(graph)

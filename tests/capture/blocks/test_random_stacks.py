@@ -6,7 +6,7 @@ from tests.capture.blocks.random_stacks import program_of, source_of
 from tests.programs import assert_close, eagerly, empty_cache, start
 
 
-@pytest.mark.parametrize("seed", [13, 41, 104, 106, 109, 111, 112, 114])
+@pytest.mark.parametrize("seed", [13, 41, 104, 106, 109, 112, 227, 239])
 def test_a_random_stack(seed):
     program = program_of(source_of(seed))
     with empty_cache():

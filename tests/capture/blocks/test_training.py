@@ -300,3 +300,38 @@ def test_compiled_autograd():
         return x.grad
 
     compare(program)
+
+
+@block_of
+def Counting(self, x):
+    self.total.add_((mixed := self.mix(x)).detach().sum(0))
+    return mixed
+
+
+@pytest.mark.parametrize("head_is_trained", [True, False])
+def test_calls_that_write_and_that_no_gradient_reaches(head_is_trained):
+    class Detached(Stack):
+        def forward(self, x):
+            return super().forward(x).detach() * self.head
+
+    def program(compile):
+        model = Detached(Counting)
+        model.head = nn.Parameter(torch.rand(WIDTH), head_is_trained)
+        for block in model.blocks:
+            block.total = nn.Buffer(torch.zeros(WIDTH))
+        x, compiled = sample().requires_grad_(), compile(model)
+        result = trained(model, compiled, x) if head_is_trained else compiled(x)
+        return result, model.state_dict()
+
+    reuses(program, [DEPTH])
+
+
+def test_a_checkpoints_result_that_only_the_last_call_has_a_use_for():
+    class Checkpointed(Stack):
+        def forward(self, x):
+            x = x * 2
+            for block in self.blocks:
+                other, x = checkpoint(block, x, use_reentrant=False)
+            return x + other
+
+    compare(training(block_of(lambda self, x: (x.cos(), self.mix(x))), Checkpointed))

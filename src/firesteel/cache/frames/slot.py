@@ -30,7 +30,8 @@ class _Variant:
 class _Index:
     variants: list[_Variant] = field(default_factory=list)  # the newest first
     sizes: Sizes = field(default_factory=dict)
-    run: str = ""  # the one that saw those change
+    run: str = ""  # the last one that saw a size change
+    inherited: Sizes = field(default_factory=dict)  # those that it had from earlier runs
 
 
 class FrameSlot:
@@ -45,11 +46,13 @@ class FrameSlot:
     def changing_sizes(self) -> Sizes:
         """As earlier runs have found them."""
         index = self._index()
-        return index.sizes if index.run != self._run else {}
+        return index.sizes if index.run != self._run else index.inherited
 
     def remember(self, sizes: Sizes) -> None:
         index = self._index()
         if (changed := index.sizes | changing(sizes)) != index.sizes:
+            if index.run != self._run:
+                index.inherited = index.sizes
             index.sizes, index.run = changed, self._run
             self._cache.put(self._key, pickling.dumps(index))
 

@@ -120,6 +120,7 @@ class TracedBody:
         self._sizes = [node for node, _ in sizes]
         self.tangents = [example_of(node) for node in gradients_in]
         self.forward.graph.output_node().args = ((*results, *self._sizes, *(n for n, _ in own)),)
+        self.forward.meta["token"] = len(results) + len(self._sizes)  # its place among the results
         self.forward.graph.output_node().meta.pop("desc", None)  # All keep their traced strides.
         first = next(node for node in backward.graph.nodes if node.op != "placeholder")
         for node in [*(n for _, n in outside + sizes), *gradients_in, *(n for _, n in own)]:
@@ -249,43 +250,53 @@ def _copy(gradient: Node) -> Node:
     return copy
 
 
-def save_for_blocks(forward: GraphModule, backward: GraphModule) -> None:
-    """Put the tensors that each call saves in the place of its token."""
-    calls = block_calls(backward)
-    if not calls:
+def save_for_blocks(forward: GraphModule, backward: GraphModule | None = None) -> None:
+    """Put the tensors that each call saves in the place of its token. A call that no gradient
+    reaches has one too, which nothing takes."""
+    saved: dict[str, list[Node]] = {}
+    for call in block_calls(forward):
+        if "token" in body_of(call).meta:
+            saved |= _spell_out_token(call)
+    if not saved or backward is None:
         return
-    output = forward.graph.output_node()
-    ends = list(zip(results_of(forward.graph), output.meta["desc"], strict=True))
-    tokens = {end.name: end for end, _ in ends if isinstance(end, Node)}
-    saved: dict[Node, list[Node]] = {}
-    for call in calls:
-        taken: Any = call.args[-1]
-        made = tokens[taken.name]
-        maker, first = made.all_input_nodes[0], position_of(made)
-        own = results_of(body_of(maker).graph)[first:]
-        fakes = [_like(example_of(node), example_of(made).fake_mode) for node in own]
-        values = example_of(maker)
-        maker.meta["val"] = (*values[:first], *fakes, *values[first + 1 :])
-        for later in [pick for pick in maker.users if position_of(pick) > first]:
-            later.update_arg(1, position_of(later) + len(fakes) - 1)
-        saved[made], given = [], []
-        for position, fake in enumerate(fakes, first):
-            name = f"{made.name}_saved_{position}"
-            with forward.graph.inserting_before(made), backward.graph.inserting_before(taken):
-                pick = forward.graph.create_node(
-                    "call_function", operator.getitem, (maker, position), name=name
-                )
-                saved[made].append(pick)
-                given.append(backward.graph.placeholder(name))
-            pick.meta["val"] = given[-1].meta["val"] = fake
+    for call in block_calls(backward):
+        token: Any = call.args[-1]
+        with backward.graph.inserting_before(token):
+            given = [backward.graph.placeholder(pick.name) for pick in saved[token.name]]
+        for node, pick in zip(given, saved[token.name], strict=True):
+            node.meta["val"] = example_of(pick)
         call.args = (*call.args[:-1], *given)
-        backward.graph.erase_node(taken)
-    spelt_out = [(each, kind) for end, kind in ends for each in saved.get(end, [end])]
-    output.args, output.meta["desc"] = (tuple(e for e, _ in spelt_out),), [k for _, k in spelt_out]
-    for made in saved:
-        forward.graph.erase_node(made)
+        backward.graph.erase_node(token)
+    output, ends = forward.graph.output_node(), results_of(forward.graph)
+    tokens = {end: saved[end.name] for end in output.all_input_nodes if end.name in saved}
+    output.args = (tuple(each for end in ends for each in tokens.get(end, [end])),)
+    if kinds := output.meta.get("desc"):  # Torch drops these where it saves a random state.
+        pairs = zip(ends, kinds, strict=True)
+        output.meta["desc"] = [kind for end, kind in pairs for _ in tokens.get(end, [end])]
+    for token in tokens:
+        forward.graph.erase_node(token)
     forward.recompile()
     backward.recompile()
+
+
+def _spell_out_token(call: Node) -> dict[str, list[Node]]:
+    """Gives a pick of each saved tensor, by the name of the token's pick."""
+    body, values, graph = body_of(call), example_of(call), call.graph
+    first = body.meta["token"]
+    fakes = [_like(example_of(n), values[first].fake_mode) for n in results_of(body.graph)[first:]]
+    call.meta["val"] = (*values[:first], *fakes, *values[first + 1 :])
+    tokens = [pick for pick in call.users if position_of(pick) == first]
+    for later in [pick for pick in call.users if position_of(pick) > first]:
+        later.update_arg(1, position_of(later) + len(fakes) - 1)
+
+    def pick(token: Node, position: int) -> Node:
+        with graph.inserting_before(token):
+            name = f"{token.name}_saved_{position}"
+            node = graph.create_node("call_function", operator.getitem, (call, position), name=name)
+        node.meta["val"] = fakes[position - first]
+        return node
+
+    return {each.name: [pick(each, first + n) for n in range(len(fakes))] for each in tokens}
 
 
 def write_blocks_in_place(module: GraphModule) -> None:

@@ -1,5 +1,6 @@
 """A block's ops as a graph of their own, which stands in Dynamo's graph as one call."""
 
+import copy
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -62,7 +63,7 @@ class Body:
         """Add a call to Dynamo's graph. Gives its proxy, and fakes for its results."""
         output = self._output
         if self._name is None:
-            module = _LazyGraphModule(dict(output.nn_modules), self._graph)
+            module = _with_own_subgraphs(dict(output.nn_modules), self._graph)
             module.meta.update(block=block, written=self._written)
             block.first = self._nodes, self.inputs, self.results
             self._name = output.install_subgraph("block", module)
@@ -121,6 +122,16 @@ class Body:
         return [n for n in found if _requires_grad(example_of(self.inputs[n]))]
 
 
+def _with_own_subgraphs(root: Any, graph: Graph) -> GraphModule:
+    """Dynamo drops those results of a checkpoint that the recorded call had no use for."""
+    module = _LazyGraphModule(root, graph)
+    for name, child in list(module.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(module, name, own := _with_own_subgraphs(child, copy.deepcopy(child.graph)))
+            own.meta.update(child.meta)
+    return module
+
+
 def outline_first_calls(module: GraphModule) -> None:
     """The ops from which each body was recorded give way to a call, as the later ones have."""
     picks: dict[Node, Node] = {}  # for the results, which may be another block's inputs
@@ -142,7 +153,8 @@ def _outline(
         return picks
     with graph.inserting_before(nodes[-1].next):
         call = graph.call_function(call_block, (graph.get_attr(body), *inputs))
-        call.meta["stack_trace"] = nodes[0].meta.get("stack_trace")
+        stacks = filter(None, (node.meta.get("stack_trace") for node in nodes))
+        call.meta["stack_trace"] = next(stacks, "")
         call.meta["example_value"] = tuple(map(example_of, results))
         for position, result in enumerate(results):
             if not result._erased:
