@@ -179,6 +179,9 @@ class Match:
             value = value_at(moved, self._tx.output)
         except (AttributeError, LookupError, TypeError) as error:
             raise Unlike(f"there is no {moved.name}") from error
+        known = self._tx.output.side_effects.id_to_variable.get(id(value))
+        if known is not None and name_of(known.source) == moved.name:
+            return known  # Dynamo would guard that the object is itself.
         return VariableBuilder(self._tx, moved)(value)
 
 
