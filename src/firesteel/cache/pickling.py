@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pkgutil import resolve_name
-from types import FunctionType
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ class Pickler(pickle.Pickler):
             if _find_op(name) is not value:
                 raise Uncacheable(f"{value} cannot be found by its name")
             return _find_op, (name,)
-        if type(value) is FunctionType and _is_made_by_a_factory(value):
+        if type(value) in (FunctionType, BuiltinFunctionType) and _is_made_by_a_factory(value):
             return resolve_name, (f"{value.__module__}:{value.__name__}",)
         return NotImplemented
 
@@ -111,10 +111,11 @@ class Unpickler(pickle.Unpickler):
         return replace(origin, file=file, line=line)
 
 
-def _is_made_by_a_factory(function: FunctionType) -> bool:
-    """As `F.max_pool2d` is: its module has it under its name, but not under its qualified one."""
+def _is_made_by_a_factory(function: Any) -> bool:
+    """As `F.max_pool2d` is, and what pybind11 binds: its module has it under its name, but not
+    under its qualified one."""
     held = getattr(sys.modules.get(function.__module__), function.__name__, None)
-    return held is function and "<locals>" in function.__qualname__
+    return function.__qualname__ != function.__name__ and held is function
 
 
 def _find_op(name: str) -> Any:

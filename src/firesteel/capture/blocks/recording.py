@@ -27,6 +27,7 @@ from torch.fx import Node
 from firesteel.capture.blocks.sources import is_under
 from firesteel.capture.blocks.variables import (
     Index,
+    Integer,
     Variable,
     by_source,
     is_a,
@@ -117,7 +118,7 @@ class Recording:
         """Gives the integers whose values never mattered."""
         free: list[Variable] = [each for each in self.integers if type(each) is Index]
         for each in free:
-            each.__class__ = ConstantVariable
+            each.__class__ = Integer
         return free
 
     def inline(self, original: Original, tx: Any) -> Variable:
@@ -198,7 +199,7 @@ class Recording:
         return is_under(source, self.module.source.name)
 
     def _follow(self, variable: Variable) -> None:
-        is_plain = type(variable) is ConstantVariable and is_integer(variable)
+        is_plain = type(variable) is Integer and is_integer(variable)
         if is_plain and not any(variable is each for each in self.integers):
             variable.__class__ = Index
             self.integers.append(variable)
@@ -220,7 +221,7 @@ class Recording:
         """Let an instruction see its indices as constants, and note what it made of them."""
         indices: list[Variable] = [each for each in operands if type(each) is Index]
         for each in indices:
-            each.__class__ = ConstantVariable
+            each.__class__ = Integer
         following, self._explained = tx.instruction_pointer + 1, operands[0]
         try:
             goes_on = step(tx)
@@ -235,7 +236,7 @@ class Recording:
             self.writes.append(Step(function, tuple(operands[:2]), operands[2]))
             return goes_on
         if function is not operator.getitem and is_integer(tx.stack[-1].unwrap()):
-            tx.stack[-1] = ConstantVariable(vars(tx.stack[-1].unwrap())["value"])
+            tx.stack[-1] = Integer(vars(tx.stack[-1].unwrap())["value"])
             self._follow(tx.stack[-1])
         stores = [w for w in self.writes if type(w) is Step and w.operands[0] is operands[0]]
         if not stores:

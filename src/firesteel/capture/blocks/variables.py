@@ -21,6 +21,7 @@ from torch._guards import Source
 from firesteel.compat.patches import RELEASE
 
 Variable = Any
+Integer: Any = type(ConstantVariable.create(0))  # In newer versions, a class of its own.
 
 # Dynamo's own notes on a variable, which say nothing of its value.
 _NOTES = frozenset(
@@ -34,7 +35,7 @@ class Unlike(Exception):
     """A call would not trace as an earlier one did. The message says why."""
 
 
-class Index(ConstantVariable):
+class Index(Integer):
     """An integer whose value has not mattered so far, such as the number of a layer.
 
     Whatever looks at the value makes an ordinary constant of it.
@@ -42,12 +43,12 @@ class Index(ConstantVariable):
 
     @property
     def value(self) -> int:
-        self.__class__ = ConstantVariable  # type: ignore[assignment]
+        self.__class__ = Integer
         return self.value
 
     @value.setter
     def value(self, value: int) -> None:
-        vars(self)["value"] = value
+        self.__dict__["value"] = value
 
     def python_type(self) -> type:
         return int
@@ -59,7 +60,7 @@ class Index(ConstantVariable):
         return False
 
     def clone(self, **changes: Any) -> Variable:
-        self.__class__ = ConstantVariable  # type: ignore[assignment]
+        self.__class__ = Integer
         return self.clone(**changes)
 
 
