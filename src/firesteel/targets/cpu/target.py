@@ -28,6 +28,7 @@ from firesteel.targets.target import Allocate, Build, Code, Launch, Target, argu
 
 # ctypes lets go of the GIL for the length of the call.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_LARGEST_HEAP_BLOCK = 31 << 20  # Glibc learns nothing from one of 32 MiB.
 _SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`, which keeps the number of threads
 
 
@@ -89,8 +90,17 @@ def _imports() -> dict[str, int]:
     libtorch = ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name)
     _end_threads_at_a_fork(libtorch)
     libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    _keep_freed_pages(libc)
     functions = (libtorch.torch_parallel_for, libc.malloc, libc.free)
     return {each.__name__: ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions}
+
+
+def _keep_freed_pages(libc: ctypes.CDLL) -> None:
+    """Glibc gives free memory back to the system once it is twice the largest block freed so far.
+    Results of some megabytes may then need new pages at each call, which takes ten times as long as
+    a kernel does. One untouched block raises that limit, as any large tensor would."""
+    libc.malloc.restype = ctypes.c_void_p
+    libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_LARGEST_HEAP_BLOCK))))
 
 
 def _end_threads_at_a_fork(libtorch: ctypes.CDLL) -> None:
