@@ -25,10 +25,13 @@ def compile(
     inputs. `backend` is any of `torch.compile`'s backends, or `"module:function"`. The other
     arguments are those of `torch.compile`.
     """
-    from firesteel.api.compile import Compiler
+    from firesteel.capture.speedups import collecting_rarely
 
-    compiler = Compiler(backend, strict, verify, torch_compile_arguments)
-    return compiler.compile if model is None else compiler.compile(model)
+    with collecting_rarely():  # The first use imports most of the compiler.
+        from firesteel.api.compile import Compiler
+
+        compiler = Compiler(backend, strict, verify, torch_compile_arguments)
+        return compiler.compile if model is None else compiler.compile(model)
 
 
 def report() -> Report:
