@@ -96,7 +96,7 @@ class Kernel:
         return tuple(dict.fromkeys(self.writes + self.reads))
 
     @cached_property
-    def needs(self) -> frozenset[str]:
+    def needs(self) -> tuple[str, ...]:
         return _needs(self.symbols + symbols_in(self.parameters), self.reads)
 
     @cached_property
@@ -208,7 +208,7 @@ class Call:
         return symbols_in((self.args, self.kwargs, self.result))
 
     @cached_property
-    def needs(self) -> frozenset[str]:
+    def needs(self) -> tuple[str, ...]:
         return _needs(self.symbols, self.reads)
 
     @property
@@ -287,6 +287,7 @@ def symbols_in(tree: Any) -> list[Atom]:
     return sorted(symbols_of(indices), key=repr)
 
 
-def _needs(symbols: Sequence[Atom], reads: Sequence[Buffer | Handle]) -> frozenset[str]:
+def _needs(symbols: Sequence[Atom], reads: Sequence[Buffer | Handle]) -> tuple[str, ...]:
     """The names of all that must exist before a step runs, and of the memory that it reads."""
-    return frozenset(map(repr, symbols)).union(*((item.name, item.storage) for item in reads))
+    names = (name for item in reads for name in (item.name, item.storage))
+    return tuple({*map(repr, symbols), *names})

@@ -88,7 +88,7 @@ def batches_of(program: Program, devices: Devices) -> dict[Kernel, Batch]:
         if template is None or not isinstance(step, Kernel):
             kind = None
             continue
-        reads, writes = step.needs, {buffer.storage for buffer in step.writes}
+        reads, writes = set(step.needs), {buffer.storage for buffer in step.writes}
         if _kind(template) != kind or written & (reads | writes) or read & writes:
             kind, read, written = _kind(template), set(), set()
             batches.append(Batch(template, []))

@@ -59,7 +59,7 @@ class Dependencies:
     def add(self, step: Step) -> Group:
         group = Group(step, len(self.groups), self.calls)
         self.groups.append(group)
-        reads = step.needs | {_MEMORY}
+        reads = {*step.needs, _MEMORY}
         if isinstance(step, Call):
             self.calls += step.origin is not None
             writes = {step.result.name, *(item.storage for item in step.mutates)}

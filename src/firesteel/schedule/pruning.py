@@ -21,6 +21,6 @@ def prune(program: Program) -> Program:
             mutates_live = any(item.storage in live for item in step.mutates)
             if not (step.has_effects or mutates_live or step.result.name in live):
                 continue
-        live |= step.needs
+        live.update(step.needs)
         kept.append(step)
     return program.with_steps(kept[::-1])

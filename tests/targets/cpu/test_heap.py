@@ -6,7 +6,7 @@ import pytest
 
 PROGRAM = """
 import resource, torch, firesteel
-compiled, x = firesteel.compile(lambda x: x.sin(), strict=True), torch.ones(8)
+compiled, x = firesteel.compile(lambda x: x.sin(), strict=True), torch.ones(1 << 16)
 torch.testing.assert_close(compiled(x), x.sin())
 assert firesteel.report().to_dict()["kernels"]
 

@@ -28,6 +28,7 @@ from firesteel.targets.target import Allocate, Build, Code, Launch, Target, argu
 
 # ctypes lets go of the GIL for the length of the call.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_LARGE_RESULT = 128 << 10  # bytes, from which glibc maps a block by itself at first
 _LARGEST_HEAP_BLOCK = 31 << 20  # Glibc learns nothing from one of 32 MiB.
 _SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`, which keeps the number of threads
 
@@ -58,13 +59,16 @@ class CpuTarget(Target):
     def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
         module, failures = emit_kernel(kernel, name, self.chip.features, self.threads)
         helpers, layout = tuple(module.shared.values()), argument_format(kernel)
-        return Code(name, str(module), BUILDER, self.chip, toolchain(), layout, failures, helpers)
+        details = failures, any(each.typical_bytes >= _LARGE_RESULT for each in kernel.writes)
+        return Code(name, str(module), BUILDER, self.chip, toolchain(), layout, details, helpers)
 
     def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
         linked = link(binaries[0], code.name, _imports(), binaries[1:])
         file, line = (origin.file, origin.line) if origin else (None, None)
         kernel_map.announce(code.name, linked.address, linked.size, file, line)
-        entry, failures = _Entry(linked.address), code.details
+        entry, (failures, has_large_result) = _Entry(linked.address), code.details
+        if has_large_result:
+            _keep_freed_pages()
         pack = struct.Struct(code.argument_format).pack
         entry.keeps_loaded = linked  # type: ignore[attr-defined]
 
@@ -89,16 +93,21 @@ def _imports() -> dict[str, int]:
     # Torch has loaded it already, so its bare name finds it where a distribution has moved it.
     libtorch = ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name)
     _end_threads_at_a_fork(libtorch)
-    libc = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-    _keep_freed_pages(libc)
+    libc = _libc()
     functions = (libtorch.torch_parallel_for, libc.malloc, libc.free)
     return {each.__name__: ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions}
 
 
-def _keep_freed_pages(libc: ctypes.CDLL) -> None:
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+
+
+@functools.cache
+def _keep_freed_pages() -> None:
     """Glibc gives free memory back to the system once it is twice the largest block freed so far.
     Results of some megabytes may then need new pages at each call, which takes ten times as long as
     a kernel does. One untouched block raises that limit, as any large tensor would."""
+    libc = _libc()
     libc.malloc.restype = ctypes.c_void_p
     libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_LARGEST_HEAP_BLOCK))))
 
