@@ -107,6 +107,15 @@ def test_no_weight_is_hidden_where_inputs_share_memory():
     assert tensors_traced(program) == 2 + DEPTH * WEIGHTS
 
 
+def test_a_call_that_must_be_traced_through_gets_its_weights_after_all():
+    def program(compile):
+        return inferred(compile(Stack()), sample())
+
+    with mock.patch("firesteel.capture.blocks.autograd._is_like", return_value=False):
+        compare(program)
+        assert tensors_traced(program) == 1 + DEPTH * WEIGHTS
+
+
 def test_blocks_whose_results_nothing_uses():
     class Idle(Stack):
         def forward(self, x):

@@ -46,9 +46,8 @@ class Reuse:
         return self._call(original, module, tx, call, module)
 
     def call_method(self, original: Original, method: Variable, tx: Any, *call: Any) -> Variable:
-        owner = (
-            method.self_args()[0].unwrap() if method.get_function().__name__ == "forward" else None
-        )
+        is_forward = method.get_function().__name__ == "forward"
+        owner = method.self_args()[0].unwrap() if is_forward else None
         return self._call(original, method, tx, call, owner)
 
     def call_checkpoint(self, original: Original, op: Variable, tx: Any, *call: Any) -> Variable:
