@@ -25,6 +25,7 @@ def launches(monkeypatch, caplog):
         launch(replay, *arguments)
         seen.append(replay._graph is not None)
 
+    caplog.set_level(logging.WARNING, "firesteel.progress")  # A slow compile is no refusal.
     caplog.set_level(logging.INFO, recorder.__name__)
     monkeypatch.setattr(sequence.LaunchSequence, "__call__", counted)
     return seen
