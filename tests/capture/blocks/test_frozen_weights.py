@@ -64,7 +64,7 @@ def test_a_frozen_weight_that_changes_before_the_backward_pass_is_an_error():
             result.sum().backward()
         return result
 
-    start(program, strict=True)
+    reuses(program, [DEPTH])
 
 
 def test_a_weight_that_the_graph_writes_to_between_calls():
