@@ -16,7 +16,7 @@ from benchmarks.workloads.setup import (
     training_step,
 )
 
-TOKENS, CAPACITY = 16, 1024
+TOKENS, CAPACITY, GROUP = 16, 1024, 128
 # Layers, width, the width inside the MLP, heads, the heads that keys have, and words.
 LLAMA_1B = (16, 2048, 8192, 32, 8, 128_256)
 LLAMA_8B = (32, 4096, 14_336, 32, 8, 128_256)
@@ -38,6 +38,22 @@ class Int8Linear(nn.Module):
         return F.linear(x, self.weight.to(x.dtype)) * self.scale
 
 
+class Int4Linear(nn.Module):
+    """Two weights to a byte, with a scale for each group of them."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        groups = linear.weight.detach().unflatten(1, (-1, GROUP))
+        self.scale = nn.Parameter(groups.abs().amax(2, keepdim=True) / 7, requires_grad=False)
+        rounded = (groups / self.scale).round_().clamp_(-7, 7).add_(8).to(torch.uint8)
+        packed = rounded[..., ::2] | rounded[..., 1::2] << 4
+        self.weight = nn.Parameter(packed, requires_grad=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        unpacked = torch.stack([self.weight & 15, self.weight >> 4], -1).flatten(2)
+        return F.linear(x, ((unpacked.to(x.dtype) - 8) * self.scale).flatten(1))
+
+
 def _config(kind: Any, setup: Setup, sizes: tuple[int, ...]) -> Any:
     layers, width, inner, heads, key_heads, words = setup.pick(cpu=SHRUNKEN, gpu=sizes)
     return kind(
@@ -51,14 +67,15 @@ def _config(kind: Any, setup: Setup, sizes: tuple[int, ...]) -> Any:
     )
 
 
-def _decoding(setup: Setup, sizes: tuple[int, ...], is_int8: bool, grows: bool = False) -> Workload:
+def _decoding(
+    setup: Setup, sizes: tuple[int, ...], linear: type | None = None, grows: bool = False
+) -> Workload:
     config = _config(transformers.LlamaConfig, setup, sizes)
-
-    config.tie_word_embeddings &= not is_int8
+    config.tie_word_embeddings &= not linear
 
     def quantised(_parent: nn.Module, _name: str, child: nn.Module) -> nn.Module | None:
         """Each layer as it is made, so that the whole model is never there in 16 bits."""
-        return Int8Linear(child) if is_int8 and isinstance(child, nn.Linear) else None
+        return linear(child) if linear and isinstance(child, nn.Linear) else None
 
     with nn.modules.module.register_module_module_registration_hook(quantised):
         model = setup.build(lambda: transformers.LlamaForCausalLM(config)).eval()
@@ -89,24 +106,32 @@ def _described(config: Any) -> str:
 
 
 def llama_1b_decoding(setup: Setup) -> Workload:
-    return _decoding(setup, LLAMA_1B, is_int8=False)
+    return _decoding(setup, LLAMA_1B)
 
 
 def llama_1b_int8_decoding(setup: Setup) -> Workload:
-    return _decoding(setup, LLAMA_1B, is_int8=True)
+    return _decoding(setup, LLAMA_1B, Int8Linear)
 
 
 def llama_8b_decoding(setup: Setup) -> Workload:
-    return _decoding(setup, LLAMA_8B, is_int8=False)
+    return _decoding(setup, LLAMA_8B)
 
 
 def llama_8b_int8_decoding(setup: Setup) -> Workload:
-    return _decoding(setup, LLAMA_8B, is_int8=True)
+    return _decoding(setup, LLAMA_8B, Int8Linear)
+
+
+def llama_1b_int4_decoding(setup: Setup) -> Workload:
+    return _decoding(setup, LLAMA_1B, Int4Linear)
+
+
+def llama_8b_int4_decoding(setup: Setup) -> Workload:
+    return _decoding(setup, LLAMA_8B, Int4Linear)
 
 
 def llama_1b_growing_cache(setup: Setup) -> Workload:
     """No length ever comes twice."""
-    return _decoding(setup, LLAMA_1B, is_int8=False, grows=True)
+    return _decoding(setup, LLAMA_1B, grows=True)
 
 
 def qwen_training(setup: Setup) -> Workload:

@@ -34,6 +34,7 @@ from firesteel.capture.nodes import (
     placeholders_of,
 )
 from firesteel.capture.partition import partition
+from firesteel.capture.regions import fix_block_sizes
 from firesteel.capture.tensors import MemoryOrder, tensors_in
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import Original, applied, configured
@@ -59,6 +60,7 @@ def compile_with_autograd(
     trace = partial(_trace, module, example_inputs, compile_aten)
     if not isinstance(module, GraphModule):  # Compiled autograd gives a wrapper around one.
         return trace(FrozenWeights())
+    fix_block_sizes(module)
     trace_blocks(module, _aten_graphs)
     try:
         with suppress(WeightsNeeded):

@@ -11,11 +11,13 @@ from torch import fx
 from firesteel.capture.barriers import is_barrier
 from firesteel.capture.effects import effects_of
 from firesteel.capture.nodes import body_of, call_block, origin_of
+from firesteel.capture.regions import region_inputs, retraced
 from firesteel.capture.sizes import Definition, Size, SizeReader, solve
-from firesteel.compat.private import schema_of, storage_address
+from firesteel.compat.private import higher_order_name, schema_of, storage_address
 from firesteel.ir.dtypes import DType
 from firesteel.ir.program import Arithmetic, Measure, leaves, map_leaves
-from firesteel.lowering.graph import Foreign, Graph, Layout, Meta, Node, Number
+from firesteel.lowering.attention import flex
+from firesteel.lowering.graph import Foreign, Graph, Layout, Meta, Node, Number, Region
 from firesteel.lowering.views import returns_a_view
 from firesteel.targets.choose import TARGETS
 
@@ -80,7 +82,7 @@ class _Reader:
         # The backward graph takes its sizes from the integers that are saved.
         ends = [
             self._translate(end, i in saved or role == "block")
-            for i, end in enumerate(results.args[0])
+            for i, end in enumerate(_listed(results.args[0]))
         ]
         self._define_formulas()
         output = Node("output", None, args=tuple(ends)).link()
@@ -93,7 +95,10 @@ class _Reader:
 
     def _constant(self, node: fx.Node) -> None:
         value = operator.attrgetter(str(node.target))(self.module)
-        self.values[node] = Node(node.name, self._meta(value) if torch.is_tensor(value) else None)
+        meta = self._meta(value) if torch.is_tensor(value) else None
+        if isinstance(value, fx.GraphModule) and (examples := region_inputs(node)) is not None:
+            meta = Region(_RegionReader(retraced(value, examples), self).read("region"))
+        self.values[node] = Node(node.name, meta)
         self.constants[self.values[node]] = value
 
     def _call(self, source: fx.Node) -> None:
@@ -117,7 +122,7 @@ class _Reader:
             self.values[source] = self.sizes.size(value)
             return
         node.has_effects, node.schema = has_effects(function), schema_of(function)
-        node.is_barrier = is_barrier(source)
+        node.is_barrier, node.higher_order = is_barrier(source), higher_order_name(function) or ""
         node.args, node.kwargs = self._arguments(source, node.schema)
         if isinstance(function, torch._ops.OperatorBase) or function is operator.getitem:
             node.origin = origin_of(source)
@@ -167,6 +172,8 @@ class _Reader:
             node.meta = Number(DType.int64, self.sizes.size(value))
 
     def _arguments(self, source: fx.Node, schema: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if higher_order_name(source.target) in flex.rules:  # Its subgraphs take sizes as formulas.
+            return self._translate(tuple(source.args), is_size=True), dict(source.kwargs)
         parameters = schema.arguments if schema else ()
         sizes = {
             key
@@ -257,6 +264,18 @@ class _BodyReader(_Reader):
 
     def _define_formulas(self) -> None:
         pass
+
+
+class _RegionReader(_BodyReader):
+    """Its steps will stand among those of the graph around it."""
+
+    def __init__(self, module: fx.GraphModule, outer: _Reader) -> None:
+        super().__init__(module, outer)
+        self.storages = outer.storages
+
+
+def _listed(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, list | tuple) else [results]
 
 
 def _value(argument: Any) -> Any:

@@ -10,9 +10,9 @@ from torch.fx import GraphModule
 
 from firesteel.contain.captured import Captured
 from firesteel.diagnose.catalogue import cause_of
-from firesteel.ir.origin import CompilerError, Origin
+from firesteel.ir.origin import Caution, CompilerError, Origin
 from firesteel.reporting.journal import Journal
-from firesteel.reporting.records import Fallback
+from firesteel.reporting.records import EagerByDesign, Fallback
 from firesteel.settings import Settings
 
 COMPILED_ANEW = "No op fails when it is tried again, so the graph is compiled anew."
@@ -50,6 +50,13 @@ class Reporter:
     @property
     def is_own(self) -> bool:
         return self.backend == "firesteel"
+
+    def caution(self, caution: Caution) -> None:
+        """Warn of it and record it, once for each line. It is no fault, even in strict mode."""
+        op, file, line = caution.origin.op, caution.origin.file, caution.origin.line
+        record = EagerByDesign(file, line, caution.text, "no_kernel", op)
+        if self.journal.record(record, key=(record.rule, file, line)):
+            warnings.warn_explicit(caution.text, UserWarning, file or "<unknown>", line or 0)
 
     def report(self, fault: Fault) -> None:
         """Warn of the fault and record it, once. In strict mode, raise it."""

@@ -243,6 +243,8 @@ class GuardedArtifact:
             else:
                 self._effects, self._untried = artifact.effects, artifact
                 self._saved_layouts = artifact.saved_layouts
+                for caution in artifact.cautions:
+                    self._reporter.caution(caution)
                 break
         else:
             self._run, self._effects = self._run_in_aten, effects_of(self._module)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from firesteel.ir.device import Devices
+from firesteel.ir.origin import Caution
 from firesteel.lowering.graph import Effects, Graph
 from firesteel.runtime.plan import Plan
 
@@ -21,6 +22,7 @@ class Artifact:
     devices: Devices
     plan: Plan
     saved_layouts: SavedLayouts  # those that a forward graph gives, or a backward graph expects
+    cautions: tuple[Caution, ...]
 
 
 def interface_of(graph: Graph) -> str:

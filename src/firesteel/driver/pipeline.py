@@ -62,7 +62,8 @@ class Pipeline:
         if self.dump:
             self.dump.write_plan(plan, targets)
         layouts = saved_layouts or _changed_layouts(graph, program)
-        return Artifact(graph.role, graph.effects, interface_of(graph), devices, plan, layouts)
+        interface, cautions = interface_of(graph), program.cautions
+        return Artifact(graph.role, graph.effects, interface, devices, plan, layouts, cautions)
 
     def load(self, artifact: Artifact) -> tuple[Run, GraphRecord]:
         return self.start_loading(artifact)()

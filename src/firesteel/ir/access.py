@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from firesteel.ir.index import Atom, Index, Poly, axes_of, coefficient, hint, nested_atoms
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
-from firesteel.ir.scalar import Expr
 
 
 def stride(index: Index, axis: Atom) -> Index | None:
@@ -34,22 +33,22 @@ def sums_in(indices: Iterable[Poly]) -> Iterator[Poly]:
             yield from (arg for arg in atom.args if isinstance(arg, Poly) and arg.varies)
 
 
-def _rate(index: Index, axis: Atom) -> float:
+def rate(index: Index, axis: Atom) -> float:
     """About how far `index` moves with each step of `axis`, even where it jumps or wraps."""
     if not isinstance(index, Poly):
         return 0
-    rate = 0.0
+    total = 0.0
     for atom in index.atoms:
         scale = coefficient(index, atom) if axis in atom.axes else 0
         if scale == 0 or (isinstance(scale, Poly) and scale.varies):
             continue
         if atom.kind in ("axis", "value"):
-            rate += hint(scale)
+            total += hint(scale)
         elif atom.kind == "//":
-            rate += hint(scale) * _rate(atom.args[0], axis) / max(hint(atom.args[1]), 1)
+            total += hint(scale) * rate(atom.args[0], axis) / max(hint(atom.args[1]), 1)
         else:
-            rate += hint(scale) * max(_rate(arg, axis) for arg in atom.args)
-    return abs(rate)
+            total += hint(scale) * max(rate(arg, axis) for arg in atom.args)
+    return abs(total)
 
 
 def by_stride(axes: Sequence[Atom], accesses: Iterable[tuple[Buffer, Index]]) -> list[Atom]:
@@ -59,7 +58,7 @@ def by_stride(axes: Sequence[Atom], accesses: Iterable[tuple[Buffer, Index]]) ->
         return list(axes)
     votes: dict[tuple[Atom, Atom], int] = {}
     for buffer, index in accesses:
-        steps = {axis: rate for axis in axes if (rate := _rate(index, axis))}
+        steps = {axis: step for axis in axes if (step := rate(index, axis))}
         weight = footprint(buffer, index)
         for slow in steps:
             for fast in steps:
@@ -98,14 +97,3 @@ def strided_bytes(kernel: Kernel) -> int:
     if axis is None:
         return 0
     return sum(footprint(b, i) for b, i in kernel.accesses if stride(i, axis) not in (0, 1))
-
-
-def product_axes(kernel: Kernel) -> tuple[Expr, Atom] | None:
-    """For a matrix product: its sum, and the axis along which its packed factor has columns."""
-    totals = [node for node in kernel.nodes if node.op == "reduce"]
-    if len(totals) != 1 or totals[0].attr != "dot" or totals[0].args[0].op != "mul":
-        return None
-    streamed, packed = totals[0].args[0].args
-    columns = [axis for axis in kernel.outer if axis in packed.axes]
-    is_plain = streamed.op == "load" and not streamed.children and len(columns) == 1
-    return (totals[0], columns[0]) if is_plain and columns[0] not in streamed.axes else None

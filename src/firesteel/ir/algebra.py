@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
 from firesteel.ir.index import (
     INFINITY,
@@ -261,6 +262,10 @@ class Substitution:
             self._indices[index] = _replace_atoms(index, self._atom) if changed else index
         return self._indices[index]
 
+    def equate(self, old: Poly, new: Index) -> None:
+        """Say what an index comes to, where simplifying might not find it."""
+        self._indices[old] = new
+
     def _atom(self, atom: Atom) -> Index:
         if atom not in self.done:
             self.done[atom] = self._rebuild(atom)
@@ -270,7 +275,10 @@ class Substitution:
         if atom.kind in ("symbol", "axis"):
             return atom.index
         if atom.kind == "value":
-            return Atom.intern("value", self.values[atom.args[0]], self(atom.extent)).index
+            value: Any = self.values[atom.args[0]]
+            if value.op == "index":  # Its check has been proven.
+                return value.index
+            return Atom.intern("value", value, self(atom.extent)).index
         left, right = map(self, atom.args)
         if atom.kind == "within" and not self.keep_promises:
             return left

@@ -14,6 +14,14 @@ class Origin:
     line: int | None = None
 
 
+@dataclass(frozen=True)
+class Caution:
+    """An op that is compiled to something far slower or larger than its user would expect."""
+
+    origin: Origin
+    text: str
+
+
 class CompilerError(Exception):
     """Firesteel's own fault. `origins` names the ops to leave to ATen, where they are known."""
 

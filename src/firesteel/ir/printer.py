@@ -1,13 +1,15 @@
 """The IR as text. Kernels that differ only in their buffers have the same canonical text."""
 
+import re
 from collections.abc import Callable, Iterator
+from dataclasses import fields
 from typing import Any
 
 from firesteel.ir.index import Index, Poly, sorted_terms
 from firesteel.ir.memory import Buffer, Handle
 from firesteel.ir.origin import Origin
 from firesteel.ir.program import Arithmetic, Call, Kernel, Program
-from firesteel.ir.scalar import Expr
+from firesteel.ir.scalar import STRUCTURED, Expr
 
 
 def canonical_text(kernel: Kernel) -> str:
@@ -35,12 +37,18 @@ def _kernel_lines(kernel: Kernel, name: Callable[[Any], str]) -> Iterator[str]:
     outer, inner = (
         ", ".join(f"{a} < {a.extent}" for a in axes) for axes in (kernel.outer, kernel.inner)
     )
-    yield f"kernel on {kernel.device} for ({outer})" + (f" over ({inner}):" if inner else ":")
+    yield f"{_kind(kernel)} on {kernel.device} for ({outer})" + (f" over ({inner}):" if inner else ":")
     labels = {node: f"v{position}" for position, node in enumerate(kernel.nodes)}
     for node, label in labels.items():
         yield f"    {label}: {node.dtype} = {_expression(node, labels, name)}"
     for store in kernel.stores:
         yield f"    {name(store.buffer)}[{_index(store.index, labels)}] = {labels[store.value]}"
+
+
+def _kind(kernel: Kernel) -> str:
+    words = re.sub(r"\B(?=[A-Z])", " ", type(kernel).__name__).lower()
+    flags = (each.name for each in fields(kernel) if getattr(kernel, each.name) is True)
+    return ", ".join([words, *flags])
 
 
 def _index(index: Index, labels: dict[Expr, str]) -> str:
@@ -78,6 +86,8 @@ def _expression(node: Expr, labels: dict[Expr, str], name: Callable[[Any], str])
             return f"{args[0]} if {args[1]} else raise {node.attr.exception}({node.attr.message!r})"
         case "reduce":
             return f"reduce {node.attr}({args[0]})"
+        case op if op in STRUCTURED:
+            args += [f"along {index}"] * bool(index) + [str(node.attr)] * bool(node.attr)
     return f"{node.op}({', '.join(args)})"
 
 
@@ -92,7 +102,7 @@ def _call_text(call: Call) -> str:
     if isinstance(call.function, Arithmetic):
         return f"{call.result} = {call.function.text.format(*args)}"
     comments = origin_lines((call.origin,)) if call.origin else []
-    name = call.function.__name__ if call.origin is None else str(call.function)
+    name = call.function if call.origin else getattr(call.function, "__name__", call.function)
     return "\n".join([*comments, f"{_declared(call.result)} = {name}({', '.join(args)})"])
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from firesteel.ir.algebra import Substitution
 from firesteel.ir.index import Atom, Index, Poly, axes_of, hint, points_in, symbols_of
 from firesteel.ir.memory import Buffer, Handle, View
-from firesteel.ir.origin import Origin
-from firesteel.ir.scalar import Expr, rewrite, walk
+from firesteel.ir.origin import Caution, Origin
+from firesteel.ir.scalar import Expr, replaced, rewrite, values_in, walk
+
+K = TypeVar("K", bound="Kernel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,10 @@ class Store:
     index: Index
     value: Expr
 
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return (self.value, *values_in(self.index))
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
@@ -27,7 +33,8 @@ class Kernel:
 
     A store whose index has inner axes happens at every inner point, any other once for each
     outer point. Loads see memory as it was before the kernel: a buffer that is both read and
-    written is read only at the index that is written.
+    written is read only at the index that is written. Points that store at one place, as those of
+    a computed index may, store the same value.
     """
 
     outer: tuple[Atom, ...]
@@ -37,7 +44,8 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Its nodes go first, each after its children, so that pickling does not go deep.
-        return _restored, (self.nodes, self.outer, self.inner, self.stores, self.origins)
+        values = (getattr(self, field.name) for field in fields(self))
+        return _restored, (self.nodes, type(self), *values)
 
     @property
     def axes(self) -> tuple[Atom, ...]:
@@ -47,9 +55,22 @@ class Kernel:
     def device(self) -> str:
         return self.stores[0].buffer.device
 
+    @property
+    def fixed_axes(self) -> tuple[Atom, ...]:
+        """Those that no pass may cut, join or reorder."""
+        return ()
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [root for store in self.stores for root in store.roots]
+
+    @property
+    def has_computed_stores(self) -> bool:
+        return len(self.roots) > len(self.stores)
+
     @cached_property
     def nodes(self) -> tuple[Expr, ...]:
-        return tuple(walk(store.value for store in self.stores))
+        return tuple(walk(self.roots))
 
     @cached_property
     def loads(self) -> tuple[Expr, ...]:
@@ -100,12 +121,6 @@ class Kernel:
         return _needs(self.symbols + symbols_in(self.parameters), self.reads)
 
     @cached_property
-    def streamed(self) -> Buffer | None:
-        """For a matrix product, the factor that it reads straight from memory."""
-        terms = (node.args[0] for node in self.nodes if node.op == "reduce" and node.attr == "dot")
-        return next((term.args[0].attr for term in terms if term.op == "mul"), None)
-
-    @cached_property
     def typical_points(self) -> int:
         return hint(points_in(self.axes))
 
@@ -113,18 +128,24 @@ class Kernel:
         return not axes_of(index).isdisjoint(self.inner)
 
     def rewritten(
-        self, substitution: Substitution, visit: Callable[[Expr], Expr] | None = None
-    ) -> Kernel:
-        values = rewrite([store.value for store in self.stores], substitution, visit)
-        stores = tuple(
-            Store(store.buffer, substitution(store.index), value)
-            for store, value in zip(self.stores, values, strict=True)
-        )
+        self: K, substitution: Substitution, visit: Callable[[Expr], Expr] | None = None
+    ) -> K:
+        rewrite(self.roots, substitution, visit)
+        return self._after(substitution)
+
+    def replacing(self: K, given: Mapping[Expr, Expr]) -> K:
+        substitution = Substitution({})
+        replaced(self.roots, given, substitution)
+        return self._after(substitution)
+
+    def _after(self: K, substitution: Substitution) -> K:
+        values: Any = substitution.values
+        stores = tuple(Store(s.buffer, substitution(s.index), values[s.value]) for s in self.stores)
         return self if stores == self.stores else replace(self, stores=stores)
 
     def over(
-        self, outer: Sequence[Atom], inner: Sequence[Atom], old_axes: Mapping[Atom, Index]
-    ) -> Kernel:
+        self: K, outer: Sequence[Atom], inner: Sequence[Atom], old_axes: Mapping[Atom, Index]
+    ) -> K:
         """The same work in other loops. `old_axes` gives each present axis in the new ones."""
         moved = {old: new for old, new in old_axes.items() if new != old.index}
         kernel = self.rewritten(Substitution(moved)) if moved else self
@@ -133,8 +154,8 @@ class Kernel:
         return replace(kernel, outer=tuple(outer), inner=tuple(inner))
 
 
-def _restored(_nodes: object, *fields: Any) -> Kernel:
-    return Kernel(*fields)
+def _restored(_nodes: object, kind: type[Kernel], *values: Any) -> Kernel:
+    return kind(*values)
 
 
 @dataclass(frozen=True)
@@ -238,6 +259,7 @@ class Program:
     # Positions of the outputs that only our own backward program reads, so any strides will do.
     free_outputs: frozenset[int] = frozenset()
     uninitialised: frozenset[str] = frozenset()  # the storages that may be read unwritten
+    cautions: tuple[Caution, ...] = ()
 
     @property
     def kernels(self) -> list[Kernel]:

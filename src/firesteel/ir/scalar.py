@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -29,11 +29,9 @@ COSTLY = MATH | {"div", "sqrt", "rsqrt", "quot", "rem"}
 
 # The op that joins two partial results. "m2", the sum of squared distances from the mean,
 # has none: the scheduler rewrites it into sums.
-# "dot" is a sum of products, for a target to treat as a matrix product.
-REDUCTIONS = {
-    **{"sum": "add", "dot": "add", "prod": "mul"},
-    **{"min": "min", "max": "max", "any": "or", "all": "and"},
-}
+REDUCTIONS = {"sum": "add", "prod": "mul", "min": "min", "max": "max", "any": "or", "all": "and"}
+# Each belongs to a kind of kernel, whose file in `kinds/` says what it means.
+STRUCTURED = frozenset(["dot", "running", "listed", "peak", "share", "total", "mix"])
 LOOSE = "loose"
 
 
@@ -46,7 +44,7 @@ class CheckError:
 
 
 class Expr(Interned):
-    """A lane-wise op, `where`, or one of these:
+    """A lane-wise op, `where`, a structured op, or one of these:
 
     const      `attr` holds the number
     argument   `attr` is the handle of a number on the host
@@ -71,7 +69,7 @@ class Expr(Interned):
         self.op, self.dtype, self.args, self.index, self.attr = fields
         self.children, self.axes = self.args, axes_of(self.index)
         if isinstance(self.index, Poly) and self.index.values:
-            self.children += tuple(sorted(self.index.values, key=lambda value: value.serial))
+            self.children += values_in(self.index)
         for arg in self.args:
             if not arg.axes <= self.axes:
                 self.axes = self.axes | arg.axes if self.axes else arg.axes
@@ -177,6 +175,12 @@ def index_from(value: Expr, extent: Index) -> Index:
     return Atom.intern("value", value, extent).index
 
 
+def values_in(index: Index) -> tuple[Expr, ...]:
+    """The expressions that an index is computed from."""
+    values = index.values if isinstance(index, Poly) else ()
+    return tuple(sorted(values, key=lambda value: value.serial))
+
+
 def holds(index: Index) -> Expr:
     if is_nonnegative(index):
         return TRUE
@@ -203,6 +207,12 @@ def check(value: Expr, is_fine: Expr, failure: CheckError) -> Expr:
 
 def reduce(kind: str, value: Expr) -> Expr:
     return Expr.intern("reduce", value.dtype, (value,), None, kind)
+
+
+def structured(
+    op: str, dtype: DType, *args: Expr, along: Atom | None = None, attr: Any = None
+) -> Expr:
+    return Expr.intern(op, dtype, args, None if along is None else along.index, attr)
 
 
 def identity(kind: str, dtype: DType) -> Expr:
@@ -291,6 +301,8 @@ def _rebuild(node: Expr, args: tuple[Expr, ...], index: Any) -> Expr:
             return cast(args[0], node.dtype, node.attr == LOOSE)
         case "where":
             return where(*args)
+        case op if op in STRUCTURED:
+            return Expr.intern(op, node.dtype, args, index, node.attr)
     return apply(node.op, *args)
 
 
@@ -298,8 +310,30 @@ def rewrite(
     roots: Sequence[Expr], substitution: Substitution, visit: Callable[[Expr], Expr] | None = None
 ) -> list[Expr]:
     """Rebuild from the leaves up. `visit` may replace each node, once its parts are rewritten."""
+    return _rewrite(roots, _in_order(*roots), substitution, visit)
+
+
+def replaced(
+    roots: Sequence[Expr],
+    given: Mapping[Expr, Expr],
+    substitution: Substitution | None = None,
+    visit: Callable[[Expr], Expr] | None = None,
+) -> list[Expr]:
+    """As `rewrite`, but each node in `given` becomes its value there, whatever it holds."""
+    substitution = substitution or Substitution({})
+    substitution.values.update(given.items())
+    rest = [node for node in walk(roots, lambda each: each not in given) if node not in given]
+    return _rewrite(roots, rest, substitution, visit)
+
+
+def _rewrite(
+    roots: Sequence[Expr],
+    nodes: Iterable[Expr],
+    substitution: Substitution,
+    visit: Callable[[Expr], Expr] | None,
+) -> list[Expr]:
     done: dict[Any, Any] = substitution.values
-    for node in _in_order(*roots):
+    for node in nodes:
         args = tuple(map(done.__getitem__, node.args))
         index = None if node.index is None else substitution(node.index)
         new = node if args == node.args and index == node.index else _rebuild(node, args, index)

@@ -19,6 +19,7 @@ from firesteel.ir.index import (
     points_in,
     product,
 )
+from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer, Handle
 from firesteel.ir.origin import CompilerError
 from firesteel.ir.program import Call, Kernel, Program, Step, named_in
@@ -29,6 +30,7 @@ from firesteel.ir.scalar import (
     INTEGER_OPS,
     NUMBER_OPS,
     REDUCTIONS,
+    STRUCTURED,
     TRUE,
     Expr,
     rewrite,
@@ -138,7 +140,11 @@ def _leftover(kernel: Kernel) -> str | None:
 def _kernel_problem(kernel: Kernel) -> str | None:
     if len(set(kernel.axes)) != len(kernel.axes):
         return "a kernel repeats an axis"
+    if isinstance(kernel, Structured) and not kernel.is_intact:
+        return f"a {type(kernel).__name__} has lost its form"
     for node in kernel.nodes:
+        if node.op in STRUCTURED and not isinstance(kernel, Structured):
+            return f"plain loops hold a {node.op}"
         if not _is_well_typed(node):
             return f"{node.op} makes {node.dtype} from {[arg.dtype for arg in node.args]}"
     written = {}
@@ -168,7 +174,15 @@ def _is_well_typed(node: Expr) -> bool:
             return types == [dtype, DType.bool]
         case "where":
             return types == [DType.bool, dtype, dtype]
-        case "reduce":
+        case "dot":
+            return types[0] is types[1] and dtype is types[0].compute
+        case "mix":
+            return dtype is types[0] is types[1].compute
+        case "listed":
+            return types == [DType.bool, *[DType.int64] * 4]
+        case "peak" | "share" | "total":
+            op = "exp"
+        case "reduce" | "running":
             op = "add" if node.attr == "m2" else REDUCTIONS[node.attr]
     operand = types[0]
     if operand.is_narrow or any(other is not operand for other in types):

@@ -36,6 +36,7 @@ def call(builder: Builder, node: Node, body: Body, arguments: Sequence[Any]) -> 
         is_barrier=any(each.is_barrier for each in calls),
     )
     builder.steps.append(step)
+    builder.cautions += program.cautions
     return results
 
 

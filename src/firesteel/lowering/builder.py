@@ -7,7 +7,7 @@ from typing import Any
 
 from firesteel.ir.index import Atom
 from firesteel.ir.memory import Buffer, Handle
-from firesteel.ir.origin import Origin
+from firesteel.ir.origin import Caution, Origin
 from firesteel.ir.program import Call, Kernel, Source, Step, Store
 from firesteel.lowering.graph import Foreign, Layout, Meta
 
@@ -17,6 +17,8 @@ class Builder:
         self.steps: list[Step] = []
         self.unwritten: set[Buffer] = set()
         self.uninitialised: set[str] = set()  # storages, which stay here once written in part
+        self.constants: dict[Buffer | Handle, Any] = {}
+        self.cautions: list[Caution] = []
         self._names: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._storages: dict[int, str] = {}
@@ -48,12 +50,18 @@ class Builder:
         return Handle(name, storage)
 
     def write(
-        self, store: Store, outer: Sequence[Atom], inner: Sequence[Atom], origin: Origin | None
+        self,
+        stores: Store | Sequence[Store],
+        outer: Sequence[Atom],
+        inner: Sequence[Atom],
+        origin: Origin | None,
+        kind: type[Kernel] = Kernel,
     ) -> None:
-        self.unwritten.discard(store.buffer)
+        stores = (stores,) if isinstance(stores, Store) else tuple(stores)
+        self.unwritten.difference_update(store.buffer for store in stores)
         if all(axis.extent != 0 for axis in outer):
             origins = () if origin is None else (origin,)
-            self.steps.append(Kernel(tuple(outer), tuple(inner), (store,), origins))
+            self.steps.append(kind(tuple(outer), tuple(inner), stores, origins))
 
     def make_last_call_a_barrier(self) -> None:
         call = self.steps.pop()
@@ -68,4 +76,5 @@ class Builder:
 
 
 class Unsupported(Exception):
-    """Raised by a rule for a case that it leaves to ATen. This is planned, and no fault."""
+    """Raised by a rule for a case that it leaves to ATen. This is planned, and no fault.
+    It may say why, as the end of a sentence about the op."""

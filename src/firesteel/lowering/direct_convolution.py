@@ -9,7 +9,7 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint, product
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import TRUE, Expr, cast, inside, where
-from firesteel.lowering.products import dot, is_ours, pays
+from firesteel.lowering.panel_products import dot, is_ours, pays
 from firesteel.lowering.space import Site
 
 CHANNELS_LAST = (0, 2, 3, 1)

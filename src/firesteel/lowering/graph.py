@@ -40,7 +40,14 @@ class Number:
     index: Index | None = None
 
 
-Meta = Layout | Foreign | Number | tuple["Meta", ...] | None
+@dataclass(frozen=True, slots=True, eq=False)
+class Region:
+    """A subgraph, which a higher-order op takes as an argument."""
+
+    graph: Graph
+
+
+Meta = Layout | Foreign | Number | Region | tuple["Meta", ...] | None
 
 
 @dataclass(eq=False)
@@ -52,6 +59,7 @@ class Node:
     kwargs: dict[str, Any] = field(default_factory=dict)
     origin: Origin | None = None
     op: str = ""  # as "add.Tensor" for an ATen op and "prims_fma.default" for a prim, else empty
+    higher_order: str = ""  # the name of such an op, as "cond"
     has_effects: bool = False
     is_barrier: bool = False
     sets_symbols: bool = False  # the sizes of its result are not known before it has run

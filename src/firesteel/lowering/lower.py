@@ -9,12 +9,13 @@ from typing import Any
 from firesteel.ir.algebra import dense_strides
 from firesteel.ir.blocks import Body
 from firesteel.ir.device import Devices
+from firesteel.ir.index import Poly
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import CompilerError
 from firesteel.ir.program import Program, map_leaves
+from firesteel.ir.scalar import Expr
 from firesteel.lowering import (
     activations,
-    attention,
     blocks,
     convolution,
     copies,
@@ -28,19 +29,22 @@ from firesteel.lowering import (
     pointwise,
     pooling,
     reductions,
+    scans,
     special,
     updates,
 )
+from firesteel.lowering.attention import decoding, flex, shared_heads
 from firesteel.lowering.builder import Builder, Unsupported
-from firesteel.lowering.graph import Graph, Layout, Node, Number
+from firesteel.lowering.graph import Graph, Layout, Node, Number, Region
 from firesteel.lowering.host_numbers import host_number
+from firesteel.lowering.regions import Stages
 from firesteel.lowering.rules import Rule, Rules
 from firesteel.lowering.space import Site
 from firesteel.lowering.views import is_view, lower_view
 
 _FAMILIES = (
-    *(activations, attention, convolution, copies, dropout, factories, indexing),
-    *(losses, matmul, norms, pointwise, pooling, reductions, special, updates),
+    *(activations, convolution, copies, decoding, dropout, factories, indexing),
+    *(losses, matmul, norms, pointwise, pooling, reductions, scans, special, updates),
 )
 RULES = Rules({op: rule for family in _FAMILIES for op, rule in family.rules.items()})
 
@@ -55,24 +59,28 @@ def lower(
     """`excluded` names nodes to leave to ATen. `orders` gives, for the inputs that do not have
     their traced strides, their dimensions from the slowest to the fastest. `choices` says, for the
     matrix products that autotuning has timed, whether to generate them."""
-    lowering = _Lowering(attention.share_heads(graph, excluded), devices, excluded, choices or {})
-    return lowering.program(orders or {})
+    graph = shared_heads.share_heads(graph, excluded)
+    return _Lowering(graph, devices, Builder(), excluded, choices or {}).program(orders or {})
 
 
 class _Lowering:
     def __init__(
-        self, graph: Graph, devices: Devices, excluded: Set[str], choices: Mapping[str, bool]
+        self,
+        graph: Graph,
+        devices: Devices,
+        builder: Builder,
+        excluded: Set[str] = frozenset(),
+        choices: Mapping[str, bool] = {},
     ) -> None:
         self.graph, self.devices, self.excluded, self.choices = graph, devices, excluded, choices
-        self.builder, self.updates = Builder(), updates.Updates(graph)
+        self.builder, self.updates = builder, updates.Updates(graph)
         self.values: dict[Node, Any] = {}
         self.input_storages: set[str] = set()
         self.relaid: set[Node] = set()  # the inputs that do not have their traced strides
 
     def program(self, orders: Mapping[str, Sequence[int]]) -> Program:
         inputs = tuple(self._given(node, orders.get(node.name)) for node in self.graph.inputs)
-        constants = {self._given(node): value for node, value in self.graph.constants.items()}
-        self.input_storages.update(each.storage for each in (*inputs, *constants))
+        self._begin(inputs)
         for node in self.graph.nodes:
             try:
                 self.values[node] = self._lower(node)
@@ -80,8 +88,39 @@ class _Lowering:
                 culprits = [node.origin] if node.origin else []
                 raise CompilerError.of("lowering", error, culprits) from error
         outputs = self._for_call(self.graph.output.args)
-        steps, uninitialised = tuple(self.builder.steps), frozenset(self.builder.uninitialised)
-        return Program(inputs, constants, steps, outputs, self.graph.saved_outputs, uninitialised)
+        builder, saved = self.builder, self.graph.saved_outputs
+        unwritten, cautions = frozenset(builder.uninitialised), tuple(builder.cautions)
+        steps = tuple(builder.steps)
+        return Program(inputs, builder.constants, steps, outputs, saved, unwritten, cautions)
+
+    def _begin(self, inputs: Sequence[Buffer | Handle]) -> None:
+        constants = {self._given(node): value for node, value in self.graph.constants.items()}
+        self.builder.constants.update(constants)
+        self.input_storages.update(each.storage for each in (*inputs, *constants))
+
+    def formula(self, site: Site, *arguments: Any) -> Expr:
+        """The graph's first result, with a hole for each argument that is an expression."""
+        builder, holes = self.builder, {}
+        tensors = [each for each in arguments if not isinstance(each, int | Poly)]
+        for node, given in zip(self.graph.inputs, tensors, strict=True):
+            if isinstance(given, Expr) and isinstance(node.meta, Layout):
+                holes[hole := site.temporary(given.dtype, ())] = given
+                given = hole.whole
+            elif not isinstance(given, View) or not isinstance(node.meta, Layout):
+                raise Unsupported("it captures what is neither a tensor nor a size")
+            elif (given.sizes, given.strides) != (node.meta.sizes, node.meta.strides):
+                raise Unsupported("it was traced with another layout of a captured tensor")
+            self.values[node] = given
+        self._begin([each.buffer for each in self.values.values()])
+        start = len(builder.steps)
+        for node in self.graph.nodes:
+            self.values[node] = self._lower(node)
+        stages = Stages(builder.steps[start:], holes)
+        builder.steps[start:] = stages.others
+        result = self._for_call(self.graph.output.args[0])
+        if not isinstance(result, View) or result.rank:
+            raise Unsupported("it makes no single number of a score")
+        return stages.formula(site.load(result, []), lambda read: holes[read.attr])
 
     def _given(self, node: Node, order: Sequence[int] | None = None) -> Buffer | Handle:
         traced = node.meta
@@ -119,6 +158,10 @@ class _Lowering:
             if leaf.meta.index is not None:
                 return leaf.meta.index
             return host_number(site, self.values[leaf], leaf.meta.dtype)
+        if isinstance(region := leaf.meta, Region):
+            return lambda *given: _Lowering(region.graph, self.devices, self.builder).formula(
+                site, *given
+            )
         if not isinstance(leaf.meta, Layout):
             raise Unsupported
         return self._value(leaf)
@@ -137,10 +180,22 @@ class _Lowering:
         elif node.op and node.name not in self.excluded and not node.sets_symbols:
             with suppress(Unsupported):  # stages that a rule leaves behind are dead, and dropped
                 return self._generate(node)
+        elif node.higher_order in flex.rules and node.name not in self.excluded:
+            try:
+                return self._attend(node)
+            except Unsupported as reason:
+                self.builder.cautions += flex.cautions(node, reason)
         result = library.call(self.builder, node, *self._for_call((node.args, node.kwargs), node))
         if node.is_barrier:
             self.builder.make_last_call_a_barrier()
         return result
+
+    def _attend(self, node: Node) -> tuple[View | None, ...]:
+        if not isinstance(node.meta[0], Layout):
+            raise Unsupported("we generate nothing for its device or type")
+        site = Site(self.builder, node, node.meta, self.devices[node.meta[0].device])
+        args = map_leaves(node.args, partial(self._for_rule, site))
+        return tuple(flex.rules[node.higher_order](site, *args))
 
     def _update(self, site: Site) -> View | None:
         return self.updates.lower(site, *self._for_call(site.node.arguments()))

@@ -1,4 +1,5 @@
-"""Matrix products. Most are library calls; `products.py` says which are not."""
+"""Matrix products. Most are library calls; `panel_products.py` and `vector_products.py` say
+which are not."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,11 +11,12 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr, const
+from firesteel.lowering import vector_products
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.copies import element_or
 from firesteel.lowering.graph import Node
 from firesteel.lowering.library import call_for
-from firesteel.lowering.products import as_float32, dot, is_ours, pays
+from firesteel.lowering.panel_products import as_float32, dot, is_ours, pays
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site
 
@@ -25,21 +27,21 @@ LARGEST_SIDE = 320
 TRANSPOSING = 24  # what transposing an element costs, in multiplications
 SMALLEST_MATRIX_FOR_A_VECTOR = 1 << 14
 SHORTEST_PADDED_SIDE = 512  # with less to do for each element, a copy costs more than it gains
-_COMPUTED_IN_FLOAT32 = (DType.bfloat16, DType.float16, DType.float32)
 
 
 def _product(site: Site, a: View, b: View) -> Expr:
     """Over the output's space, whose axes are the first ones of the product's."""
     if a.dtype is not b.dtype:
         raise Unsupported  # Tracing lets this mistake through. The library will name it.
+    if vector_products.takes(site, a, b, _is_computed(site.node.args[-1])):
+        return vector_products.lower(site, a, b)
     *batch, rows, depth = a.sizes
     space, last = site.space([*site.out.sizes, depth]), a.rank
     a_dims, b_dims = [*range(last - 1), last], [*range(last - 2), last, last - 1]
     m, n, k = hint(rows), hint(b.sizes[-1]), hint(depth)
     is_generated = not batch and is_ours(site, a.dtype)
     has_a_vector = 1 in (rows, b.sizes[-1]) and m * n * k >= SMALLEST_MATRIX_FOR_A_VECTOR
-    is_reduction = has_a_vector and (is_generated or _computes_its_matrix(site, a))
-    if (depth == 1 and a.dtype.is_float) or is_reduction:
+    if (depth == 1 and a.dtype.is_float) or (has_a_vector and is_generated):
         return space.sum(space.read(a, dims=a_dims) * space.read(b, dims=b_dims), [last])
     if not is_generated:
         return _padded_product(site, None, a, b)
@@ -60,11 +62,9 @@ def _product(site: Site, a: View, b: View) -> Expr:
     return dot(space, space.load(as_float32(site, a), a_dims), space.load(b, b_dims), [last])
 
 
-def _computes_its_matrix(site: Site, a: View) -> bool:
-    """One row times a weight that is being dequantised, which cuBLAS would need written out."""
-    if site.device.kind != "cuda" or a.sizes[:-1] != (1,) or a.dtype not in _COMPUTED_IN_FLOAT32:
-        return False
-    return _is_widened(matrix := site.node.args[-1]) or _is_pointwise(_source(matrix))
+def _is_computed(matrix: Node) -> bool:
+    """Whether a weight is being dequantised, so that a library would need it written out."""
+    return _is_widened(matrix) or _is_pointwise(_source(matrix))
 
 
 def _padded_product(site: Site, bias: View | None, a: View, b: View) -> Expr:
@@ -127,7 +127,8 @@ def _linear(site: Site, bias: View, a: View, b: View, beta: Any, alpha: Any) -> 
     if isinstance(beta, Expr) or isinstance(alpha, Expr) or (beta, alpha) != (1, 1):
         raise Unsupported
     space = site.space()
-    if site.device.kind == "cuda" and a.sizes[1] != 1 and not _computes_its_matrix(site, a):
+    is_vector = vector_products.takes(site, a, b, _is_computed(site.node.args[-1]))
+    if site.device.kind == "cuda" and a.sizes[1] != 1 and not is_vector:
         return _padded_product(site, bias, a, b)
     try:
         return _product(site, a, b) + space.read(bias)

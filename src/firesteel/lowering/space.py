@@ -13,7 +13,7 @@ from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, Poly, axis, dot, hint, product
 from firesteel.ir.memory import Buffer, View
-from firesteel.ir.program import Store
+from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import (
     REDUCTIONS,
     TRUE,
@@ -166,14 +166,17 @@ class Space:
         unused = [dim for dim, at in enumerate(self.at) if at != 0 and not at.axes <= value.axes]  # type: ignore[union-attr]
         return self.without(unused).stage(value, [])
 
-    def contract(self, term: Expr, dims: Collection[int], order: Sequence[int] | None) -> Expr:
-        return self.without(dims).stage(reduce("dot", term), self.axes(dims), order)
-
-    def stage(self, value: Expr, inner: list[Any], order: Sequence[int] | None = None) -> Expr:
+    def stage(
+        self,
+        value: Expr,
+        inner: list[Any],
+        order: Sequence[int] | None = None,
+        kind: type[Kernel] = Kernel,
+    ) -> Expr:
         site = self.site
         buffer = site.temporary(value.dtype, self.sizes, order)
         index = buffer.whole.address(self.at)
-        site.builder.write(Store(buffer, index, value), self.axes(), inner, site.node.origin)
+        site.builder.write(Store(buffer, index, value), self.axes(), inner, site.node.origin, kind)
         return const(0, value.dtype) if 0 in self.sizes else load(buffer, index)
 
     def reduce(self, kind: str, value: Expr, dims: Collection[int]) -> Expr:

@@ -1,7 +1,8 @@
 """Ops that change part of a tensor. Tracing made them copy it; here they go back in place."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -10,9 +11,10 @@ import torch
 
 from firesteel.ir.algebra import are_nested, floor_divide, is_nonnegative, modulo, within
 from firesteel.ir.index import Index, Poly, hint, product
-from firesteel.ir.memory import Buffer, View, same_strides
+from firesteel.ir.memory import Buffer, Handle, View, same_strides
 from firesteel.ir.program import leaves
 from firesteel.ir.scalar import Expr, cast, holds, inside, where
+from firesteel.lowering import scatters
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.graph import Graph, Layout, Node
 from firesteel.lowering.library import PICK, call_in_place, storages
@@ -119,16 +121,22 @@ class Updates:
         self._already_done: set[Node] = set()
 
     def lower(self, site: Site, args: list[Any], kwargs: dict[str, Any]) -> View | None:
+        """None if it is best left to its rule, or else to a library call that makes a copy."""
         node, base = site.node, args[0]
         family = node.family.removeprefix("_unsafe_")
         versions = self._versions.get(base.buffer, [node.args[0].meta.storage])
         if node not in self._already_done:
+            scatter = None if family in SLICED else _generated(site, args, kwargs)
             if not self._may_overwrite(site, base, versions):
-                return None
+                if scatter:
+                    scatter(copy := site.finish(site.space().load(base), site.out))
+                return copy if scatter else None
             if family in SLICED:
                 region = _region(node, base)
                 space = site.space(region.sizes)
                 site.store(region, space.result(space.stored(args[1], base.dtype)))
+            elif scatter:
+                scatter(base)
             else:
                 overload = node.op.partition(".")[2].replace("hacked_twin", "default")
                 function = getattr(getattr(torch.ops.aten, f"{family}_"), overload)
@@ -179,6 +187,15 @@ class Updates:
             if user is None:
                 return chain
             chain.append(node := user)
+
+
+def _generated(site: Site, args: list[Any], kwargs: dict[str, Any]) -> Callable[[View], None] | None:
+    rule = scatters.rules.find(site.node.op)
+    if rule is None or any(isinstance(leaf, Handle) for leaf in leaves((args, kwargs))):
+        return None
+    with suppress(Unsupported):
+        return rule(site, *args, **kwargs).plan()
+    return None
 
 
 def _only_aliases(user: Node, used: Node) -> bool:

@@ -2,10 +2,11 @@
 
 An expression is evaluated at all points of its kernel at once, as a tensor with a dimension for
 each axis. All memory is on the CPU, whatever device a buffer names. It is slow, and it checks
-every access.
+every access. A structured kernel runs as its expansion.
 """
 
 import builtins
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -17,6 +18,8 @@ from torch import Tensor
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, Poly, evaluate, symbols_of
+from firesteel.ir.kinds.scatter import Scatter
+from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import CompilerError
 from firesteel.ir.program import Arithmetic, Call, Kernel, Program, map_leaves
@@ -38,7 +41,6 @@ _OPS: dict[str, Callable[..., Tensor]] = {
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: partial(getattr(torch, name), dim=-1) for name in ("sum", "prod", "any", "all")},
     **{"min": partial(torch.amin, dim=-1), "max": partial(torch.amax, dim=-1)},
-    "dot": partial(torch.sum, dim=-1),
     "m2": lambda terms: (terms - terms.mean(-1, keepdim=True)).square().sum(-1),
 }
 _INDEX_OPS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -56,7 +58,7 @@ def interpret(program: Program, inputs: Sequence[Any]) -> list[Any]:
     machine = _Machine({**program.constants, **dict(zip(program.inputs, inputs, strict=True))})
     for step in program.steps:
         if isinstance(step, Kernel):
-            _Points(step, machine).run()
+            machine.run(step)
         else:
             machine.call(step)
     return list(map_leaves(program.outputs, machine.value_of))
@@ -95,6 +97,14 @@ class _Machine:
         tensor = self._values[buffer.name]
         self._values[buffer.name] = conform(tensor, sizes, strides, dtype, tensor.device)
         return self._values[buffer.name].detach().as_strided([span], [1])
+
+    def run(self, kernel: Kernel) -> None:
+        turn = kernel.turn if isinstance(kernel, Scatter) else {}
+        expansion = kernel.expansion() if isinstance(kernel, Structured) else [kernel]
+        for place in itertools.product(*(range(self.size(axis.extent)) for axis in turn)):
+            self._values.update(zip(map(repr, turn.values()), place, strict=True))
+            for loops in expansion:
+                _Points(loops, self).run()
 
     def call(self, call: Call) -> None:
         args, kwargs = map_leaves((call.args, call.kwargs), self.value_of)

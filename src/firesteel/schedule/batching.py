@@ -1,4 +1,5 @@
-"""An op over a list of tensors is one kernel for each. On a GPU, they are launched together."""
+"""An op over a list of tensors is one kernel for each. On a GPU, they are launched together. So are
+the counters that a model's layers each keep."""
 
 import heapq
 from collections import defaultdict
@@ -25,8 +26,9 @@ class Batch:
 def _template(step: Step, devices: Devices) -> Kernel | None:
     if not isinstance(step, Kernel) or not devices[step.device].tuning.shares_launches:
         return None
-    is_flat = len(step.outer) <= 1 and not step.inner and not step.symbols
-    if not is_flat or not any("._foreach_" in origin.op for origin in step.origins):
+    is_flat = len(step.outer) <= 1 and not (step.inner or step.symbols or step.has_computed_stores)
+    is_counter = not step.outer and step.writes == step.reads
+    if not is_flat or not (is_counter or any("._foreach_" in each.op for each in step.origins)):
         return None
     if not step.outer:
         return step

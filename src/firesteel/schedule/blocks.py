@@ -11,7 +11,7 @@ from firesteel.ir.algebra import Substitution
 from firesteel.ir.blocks import Instance, Renaming
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Call, Kernel, Program, Step, Store
-from firesteel.ir.scalar import Expr, argument, load, rewrite
+from firesteel.ir.scalar import Expr, argument, load
 from firesteel.schedule.fusion import fuse
 from firesteel.schedule.heuristics import LARGEST_SHARED
 from firesteel.schedule.uses import Uses
@@ -107,8 +107,5 @@ def _copy_of_kernel(kernel: Kernel, renaming: Renaming) -> Kernel:
             return load(*place(node.attr, node.index), *node.args)
         return argument(renaming.item(node.attr), node.dtype) if node.op == "argument" else node
 
-    indices = Substitution({})
-    values = rewrite([store.value for store in kernel.stores], indices, renamed)
-    places = (place(store.buffer, indices(store.index)) for store in kernel.stores)
-    stores = (Store(*where, value) for where, value in zip(places, values, strict=True))
-    return replace(kernel, stores=tuple(stores))
+    stores = kernel.rewritten(Substitution({}), renamed).stores
+    return replace(kernel, stores=tuple(Store(*place(s.buffer, s.index), s.value) for s in stores))

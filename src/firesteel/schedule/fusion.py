@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from firesteel.ir.program import Call, Kernel, Program, Step
+from firesteel.schedule import merging
 from firesteel.schedule.heuristics import FARTHEST_FUSION, LONGEST_SEARCH
-from firesteel.schedule.merging import merge
 from firesteel.schedule.pruning import prune
+
+Merge = Callable[[Kernel, Kernel], Kernel | str]  # gives one for both, or the reason for none
 
 _WORLD = "<effects>"
 _MEMORY = "<memory>"  # every step reads it, and a barrier writes it
@@ -37,11 +39,14 @@ class Group:
 
 
 def fuse(
-    program: Program, refusals: list[str] | None = None, settled: Mapping[Step, object] = {}
+    program: Program,
+    refusals: list[str] | None = None,
+    settled: Mapping[Step, object] = {},
+    merge: Merge = merging.merge,
 ) -> Program:
     """Each pair that stays apart adds its reason to `refusals`. Kernels with one value in `settled`
     have been through this together already."""
-    fuser = _Fuser({item.storage for item in program.inputs}, refusals, settled)
+    fuser = _Fuser({item.storage for item in program.inputs}, refusals, settled, merge)
     for step in program.steps:
         fuser.add(step)
     return prune(program.with_steps(in_order(fuser.groups)))
@@ -82,10 +87,14 @@ class Dependencies:
 
 class _Fuser(Dependencies):
     def __init__(
-        self, inputs: set[str], refusals: list[str] | None, settled: Mapping[Step, object]
+        self,
+        inputs: set[str],
+        refusals: list[str] | None,
+        settled: Mapping[Step, object],
+        merge: Merge,
     ) -> None:
         super().__init__()
-        self.inputs, self.refusals, self.settled = inputs, refusals, settled
+        self.inputs, self.refusals, self.settled, self.merge = inputs, refusals, settled, merge
 
     def add(self, step: Step) -> Group:
         group = super().add(step)
@@ -124,7 +133,7 @@ class _Fuser(Dependencies):
         ):
             merged = "another step must run between them"
         else:
-            merged = merge(first.step, second.step)
+            merged = self.merge(first.step, second.step)
         if isinstance(merged, Kernel):
             return _absorb(first, second, merged)
         if self.refusals is not None:

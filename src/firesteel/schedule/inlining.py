@@ -6,12 +6,15 @@ Stages are never removed here: those that nothing reads any more are pruned afte
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from firesteel.ir.access import footprint, product_axes, stride
+from firesteel.ir.access import footprint
 from firesteel.ir.algebra import Substitution, are_nested, unravel
+from firesteel.ir.definitions import Definition, definition_of
 from firesteel.ir.device import Devices
 from firesteel.ir.index import Index, hint, points_in, product
+from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer, View
 from firesteel.ir.program import Call, Kernel, Program, Step, map_views
 from firesteel.ir.scalar import COSTLY, Expr, load, rewrite, under
@@ -46,31 +49,6 @@ def _without_within(step: Step) -> Step:
     return step if plain is step else normalise(plain)
 
 
-@dataclass(frozen=True)
-class _Definition:
-    """A pointwise stage that can give the value of any one element of its buffer."""
-
-    stage: Kernel
-    strides: list[Index]
-
-    def at(self, read: Expr) -> Expr:
-        assert read.index is not None
-        (store,) = self.stage.stores
-        if read.index == store.index and not read.args:
-            return store.value
-        point = dict(zip(self.stage.outer, unravel(read.index, self.strides), strict=True))
-        visit = under(read.args[0]) if read.args else None
-        return rewrite([store.value], Substitution(point), visit)[0]
-
-
-def _definition(stage: Kernel) -> _Definition | None:
-    index = stage.stores[0].index
-    strides: list = [stride(index, axis) for axis in stage.outer]
-    if None in strides or not are_nested([axis.extent for axis in stage.outer], strides):
-        return None
-    return _Definition(stage, strides)
-
-
 def _is_too_large(stage: Kernel) -> bool:
     """Each level of nesting can multiply the size of an expression, and the time to simplify it."""
     size = max(len(stage.nodes), len(stage.origins))
@@ -81,7 +59,7 @@ class _Inliner:
     def __init__(self, uses: Uses, devices: Devices) -> None:
         self.uses, self.devices = uses, devices
         self.steps: list[Step] = []
-        self.definitions: dict[Buffer, _Definition] = {}
+        self.definitions: dict[Buffer, Definition] = {}
         # For each storage, the buffers whose definitions read it.
         self.readers: dict[str, list[Buffer]] = defaultdict(list)
         self.same_as: dict[Buffer, Buffer] = {}  # copies that need not be made
@@ -98,6 +76,8 @@ class _Inliner:
             if step.is_barrier:
                 self._forget_memory()
             self.steps.append(step.with_views(self._original))
+        elif isinstance(step, Structured):
+            self._add_structured(step)
         elif self._is_whole_and_final(step):
             self._add_stage(self._unless_repeated(self._expand(step)))
         else:
@@ -108,7 +88,7 @@ class _Inliner:
 
     def _is_whole_and_final(self, stage: Kernel) -> bool:
         (buffer,) = stage.writes
-        if not self.uses.is_written_once(buffer):
+        if not self.uses.is_written_once(buffer) or stage.has_computed_stores:
             return False
         return points_in(stage.outer) == product(buffer.sizes)
 
@@ -117,16 +97,19 @@ class _Inliner:
         if not sources:
             return normalise(stage)
         origins = dict.fromkeys(origin for each in (*sources, stage) for origin in each.origins)
-        expanded = stage.rewritten(Substitution({}), self._look_through)
+        expanded = stage.rewritten(Substitution({}), partial(self._look_through, stage))
         if expanded.weight > HEAVIEST_INDEX:
             return normalise(stage)
         expanded = normalise(replace(expanded, origins=tuple(origins)))
-        # A matrix product takes in only what leaves it one.
-        return normalise(stage) if stage.streamed and not product_axes(expanded) else expanded
+        is_broken = isinstance(expanded, Structured) and not expanded.is_intact
+        return normalise(stage) if is_broken else expanded
 
-    def _look_through(self, node: Expr) -> Expr:
+    def _look_through(self, stage: Kernel, node: Expr) -> Expr:
         definition = self.definitions.get(node.attr) if node.op == "load" else None
-        return node if definition is None else definition.at(node)
+        if definition is None:
+            return node
+        value = definition.at(node)
+        return value if not isinstance(stage, Structured) or stage.admits(node, value) else node
 
     def _forget_readers_of(self, storages: set[str]) -> None:
         """Once memory changes, what was computed from it cannot be computed again."""
@@ -140,7 +123,7 @@ class _Inliner:
         self.same_as.clear()
         self.computed.clear()
 
-    def _define(self, buffer: Buffer, definition: _Definition) -> None:
+    def _define(self, buffer: Buffer, definition: Definition) -> None:
         self.definitions[buffer] = definition
         for source, _ in definition.stage.loaded:
             self.readers[source.storage].append(buffer)
@@ -155,7 +138,12 @@ class _Inliner:
         twin = self.computed.setdefault(key, store.buffer)
         if twin is store.buffer or twin in self.definitions:
             return stage
-        return replace(stage, inner=(), stores=(replace(store, value=load(twin, store.index)),))
+        copy = replace(store, value=load(twin, store.index))
+        return Kernel(stage.outer, (), (copy,), stage.origins)
+
+    def _add_structured(self, kernel: Structured) -> None:
+        self._forget_readers_of({buffer.storage for buffer in kernel.writes})
+        self.steps.append(self._expand(kernel))
 
     def _add_update(self, stage: Kernel) -> None:
         expanded = self._expand(stage)
@@ -168,7 +156,7 @@ class _Inliner:
 
     def _add_stage(self, stage: Kernel) -> None:
         (buffer,), uses = stage.writes, self.uses
-        definition = None if stage.inner else _definition(stage)
+        definition = None if stage.inner else definition_of(stage)
         is_returned = buffer in uses.outputs and buffer not in uses.saved
         is_fixed = is_returned or buffer in uses.calls or buffer in uses.streamed
         is_stored = is_fixed or buffer in uses.saved
@@ -190,10 +178,10 @@ class _Inliner:
         (home,) = relaid.writes
         self.steps += [relaid] if copy_back is None else [relaid, copy_back]
         source = copied_buffer(relaid)
-        if source and self._may_hand_out(source) and (definition := _definition(relaid)):
+        if source and self._may_hand_out(source) and (definition := definition_of(relaid)):
             self._define(home, definition)
             self.same_as[home] = source
-        if copy_back and (definition := _definition(self._expand(copy_back))):
+        if copy_back and (definition := definition_of(self._expand(copy_back))):
             self._define(buffer, definition)
         if buffer in self.uses.saved:
             self.saved_as[buffer] = self._original(home.whole)
@@ -220,7 +208,9 @@ class _Inliner:
             if node.axes or not stage.outer
         )
         if is_stored:
-            return not stage.loads and cost <= tuning.broadcast_ops
+            # What only kernels stream may come from where it lay before it was copied.
+            is_copy = stage.stores[0].value.op == "load" and buffer in self.uses.streamed
+            return is_copy or (not stage.loads and cost <= tuning.broadcast_ops)
         repeats = self.uses.points_read[buffer] / max(hint(product(buffer.sizes)), 1)
         if repeats <= 1:
             return True

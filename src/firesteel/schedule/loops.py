@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from firesteel.ir.access import by_stride, sums_in
 from firesteel.ir.algebra import at_most, exact_quotient
 from firesteel.ir.index import Atom, Index, Poly, axis, coefficient, nested_atoms, terms_of
-from firesteel.ir.program import Kernel
+from firesteel.ir.program import K, Kernel
 
 # A loop is cut at the edge of a mask only into pieces at least this long.
 SHORTEST_PIECE = 8
 
 
-def normalise(kernel: Kernel) -> Kernel:
+def normalise(kernel: K) -> K:
+    if kernel.fixed_axes and kernel.fixed_axes == kernel.axes:
+        return kernel
     while cut := _find_division(kernel):
         kernel = split(kernel, *cut)
     return _coalesce(kernel, *_memory_order(kernel))
@@ -20,7 +22,7 @@ def normalise(kernel: Kernel) -> Kernel:
 
 def cut_at_masks(kernel: Kernel) -> Kernel:
     """Split loops so that a mask, as between the halves of a `cat`, is the same in all lanes."""
-    for last in () if kernel.streamed else (*kernel.outer[-1:], *kernel.inner[-1:]):
+    for last in (*kernel.outer[-1:], *kernel.inner[-1:]) if type(kernel) is Kernel else ():
         masks = [n.index for n in kernel.nodes if n.op == "holds" and last in n.axes]
         edges = [_edge(mask, last) for mask in masks if isinstance(mask, Poly)]
         if edges and isinstance(last.extent, int):
@@ -38,7 +40,7 @@ def _edge(mask: Poly, along: Atom) -> int:
     return terms_of(mask).get((), 0) + (step == -1)
 
 
-def split(kernel: Kernel, old: Atom, length: Index) -> Kernel:
+def split(kernel: K, old: Atom, length: Index) -> K:
     """Make an axis two, of which the second has this length."""
     count = exact_quotient(old.extent, length)
     assert count is not None
@@ -58,7 +60,7 @@ def _find_division(kernel: Kernel) -> tuple[Atom, Index] | None:
     }
     for division in sorted(divisions, key=repr):
         dividend, divisor = division.args
-        for candidate in kernel.axes:
+        for candidate in (each for each in kernel.axes if each not in kernel.fixed_axes):
             scale = coefficient(dividend, candidate)
             length = exact_quotient(divisor, scale)
             if length is None or length in (1, candidate.extent) or not at_most(1, length):
@@ -71,11 +73,12 @@ def _find_division(kernel: Kernel) -> tuple[Atom, Index] | None:
 
 def _memory_order(kernel: Kernel) -> tuple[list[Atom], list[Atom]]:
     if kernel.inner:
-        return by_stride(kernel.outer, kernel.accesses), by_stride(kernel.inner, kernel.accesses)
+        inner = list(kernel.fixed_axes) or by_stride(kernel.inner, kernel.accesses)
+        return by_stride(kernel.outer, kernel.accesses), inner
     return by_stride(kernel.outer, [(store.buffer, store.index) for store in kernel.stores]), []
 
 
-def _coalesce(kernel: Kernel, outer: Sequence[Atom], inner: Sequence[Atom]) -> Kernel:
+def _coalesce(kernel: K, outer: Sequence[Atom], inner: Sequence[Atom]) -> K:
     """Join neighbouring axes that every index runs through as one."""
     sums = list(sums_in(kernel.indices)) if len(outer) > 1 or len(inner) > 1 else []
     loops: list[list[Atom]] = [[], []]

@@ -46,7 +46,7 @@ def reuse_memory(program: Program) -> Program:
         free = [
             b for b in dict.fromkeys(dying) if uses.is_private(b) and made.get(b, -1) >= barrier
         ]
-        for store in step.stores:
+        for store in () if step.fixed_axes else step.stores:  # Their points are not independent.
             if not uses.is_written_once(store.buffer) or not uses.is_private(store.buffer):
                 continue
             for old in free:

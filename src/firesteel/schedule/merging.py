@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from firesteel.ir.access import by_stride, footprint, product_axes, strided_bytes
-from firesteel.ir.algebra import Substitution, at_most, exact_quotient
-from firesteel.ir.index import Atom, Index, axes_of, axis, points_in
+from firesteel.ir.access import by_stride, footprint, strided_bytes
+from firesteel.ir.algebra import Substitution, at_most, dense_strides, exact_quotient, unravel
+from firesteel.ir.index import Atom, Index, Poly, axes_of, axis, dot, points_in, product
+from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import Expr, cast
@@ -23,30 +24,56 @@ def merge(first: Kernel, second: Kernel) -> Kernel | str:
         return "the kernel would be too large"
     if len({*first.parameters, *second.parameters}) > MOST_PARAMETERS:
         return "the kernel would have too many parameters"
-    if second.streamed or (first.streamed and not _is_epilogue(second, first)):
-        return "a matrix product takes in only a pointwise epilogue"
-    if not _shapes_agree(first, second):
-        return "their loops have different sizes"
+    if refusal := _refusal(first, second):
+        return refusal
     reason = "their loops do not line up"
-    for orders in _orders(first, second):
-        aligned = _align(first, second, *orders)
-        if aligned is None:
-            continue
+    for aligned in _alignments(first, second):
         merged = _join(*aligned)
         if merged is None:
             reason = "one needs elements that the other handles at another point"
-        elif first.streamed and not product_axes(merged):
-            reason = "it would cut the columns of a matrix product"
-        elif not first.streamed and _is_uncoalesced(merged, first, second):
+        elif isinstance(merged, Structured) and not merged.is_intact:
+            reason = "it would lose the form that its algorithm needs"
+        elif type(merged) is Kernel and _is_uncoalesced(merged, first, second):
             reason = "the reads would be uncoalesced"
         else:
             return merged
     return reason
 
 
-def _is_epilogue(kernel: Kernel, matmul: Kernel) -> bool:
-    is_pointwise = not kernel.inner and points_in(kernel.outer) == points_in(matmul.outer)
-    return is_pointwise and not set(matmul.writes).isdisjoint(kernel.reads)
+def _refusal(first: Kernel, second: Kernel) -> str | None:
+    if isinstance(first, Structured):
+        return None if first.takes_in(second) else "its kind takes in no such kernel"
+    if isinstance(second, Structured):
+        return "a structured kernel takes its operands by inlining"
+    if (first.inner or second.inner) and (first.has_computed_stores or second.has_computed_stores):
+        return "a reduction stores at no computed place"
+    return None if _shapes_agree(first, second) else "their loops have different sizes"
+
+
+def _alignments(first: Kernel, second: Kernel) -> Iterator[tuple[Kernel, Kernel]]:
+    """Ways to have both over the same axes."""
+    if isinstance(second, Structured):
+        yield first, second
+    elif first.fixed_axes:
+        yield from ((first, moved) for moved in _as_epilogue(second, first))
+    else:
+        yield from filter(None, (_align(first, second, *each) for each in _orders(first, second)))
+
+
+def _as_epilogue(kernel: Kernel, producer: Kernel) -> Iterator[Kernel]:
+    """If it reads each element of one of the producer's results once: in the producer's axes."""
+    for store in producer.stores:
+        whole, size = store.buffer.whole, product(store.buffer.sizes)
+        counts = {whole.end, points_in(axes_of(store.index)), points_in(kernel.outer)}
+        places = [index for buffer, index in kernel.loaded if buffer is store.buffer]
+        if counts != {size} or len(places) != 1 or len(store.roots) > 1:
+            continue
+        axes = by_stride(kernel.outer, [(store.buffer, places[0])])
+        strides = dense_strides([each.extent for each in axes])
+        if isinstance(places[0], Poly) and places[0] == dot([a.index for a in axes], strides):
+            move = Substitution(dict(zip(axes, unravel(store.index, strides), strict=True)))
+            move.equate(places[0], store.index)
+            yield kernel.rewritten(move)
 
 
 def _shapes_agree(first: Kernel, second: Kernel) -> bool:

@@ -13,6 +13,7 @@ from firesteel.schedule.loops import cut_at_masks, normalise
 from firesteel.schedule.memory_reuse import reuse_memory
 from firesteel.schedule.pruning import prune
 from firesteel.schedule.split_reductions import split_reductions
+from firesteel.schedule.vector_products import finish_products
 from firesteel.schedule.widening import widen_short_loops
 
 
@@ -41,6 +42,7 @@ def passes(
     return {
         **before_fusion,
         "fuse": partial(fuse_with_blocks, schedule=schedule_block, refusals=refusals),
+        "products": finish_products,
         "loops": order_loops,
         "batches": partial(gather_batches, devices=devices),
         "memory": reuse_memory,

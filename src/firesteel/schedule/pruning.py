@@ -1,12 +1,14 @@
-"""Drops the steps and stores whose results nothing uses."""
+"""Drops the steps, stores and subgraphs whose results nothing uses."""
 
 from dataclasses import replace
 
+from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Program, Step, named_in, symbols_in
 
 
 def prune(program: Program) -> Program:
-    live = {item.storage for item in (*program.inputs, *program.constants)}
+    tensors = [item for item in program.constants if isinstance(item, Buffer)]
+    live = {item.storage for item in (*program.inputs, *tensors)}
     live.update(name for item in named_in(program.outputs) for name in (item.name, item.storage))
     live.update(map(repr, symbols_in(program.outputs)))
     kept: list[Step] = []
@@ -23,4 +25,5 @@ def prune(program: Program) -> Program:
                 continue
         live.update(step.needs)
         kept.append(step)
-    return program.with_steps(kept[::-1])
+    constants = {item: value for item, value in program.constants.items() if item.storage in live}
+    return replace(program, constants=constants, steps=tuple(kept[::-1]))

@@ -6,10 +6,11 @@ A mean and an M2 are spelled as sums here, so that each chunk is read from memor
 
 from dataclasses import replace
 
-from firesteel.ir.access import by_stride, fastest_axis, product_axes, stride
+from firesteel.ir.access import by_stride, fastest_axis, stride
 from firesteel.ir.algebra import Substitution, ceil_divide, dense_strides, minimum
 from firesteel.ir.device import Devices, Tuning
 from firesteel.ir.index import Atom, Index, axis, dot, hint, points_in
+from firesteel.ir.kinds.attention import Attention
 from firesteel.ir.memory import Buffer
 from firesteel.ir.moments import mean_and_m2
 from firesteel.ir.program import Kernel, Program, Step, Store
@@ -28,6 +29,7 @@ from firesteel.ir.scalar import (
 )
 from firesteel.schedule.heuristics import MANY_CHUNKS, SHORT_ROW
 from firesteel.schedule.loops import normalise, split
+from firesteel.schedule.split_attention import split_along_keys
 
 _MOMENTS = ("mean", "m2")
 
@@ -35,7 +37,9 @@ _MOMENTS = ("mean", "m2")
 def split_reductions(program: Program, devices: Devices) -> Program:
     steps: list[Step] = []
     for step in program.steps:
-        if isinstance(step, Kernel) and step.inner and not product_axes(step):
+        if isinstance(step, Attention):
+            steps += split_along_keys(step, devices[step.device])
+        elif type(step) is Kernel and step.inner:
             steps += _split(_with_mean_named(step), devices[step.device].tuning)
         else:
             steps.append(step)

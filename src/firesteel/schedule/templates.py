@@ -6,7 +6,7 @@ So are those of a model's layers, if each has its own symbols for the length of 
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from firesteel.ir.index import (
@@ -77,14 +77,14 @@ def _with_numbered_symbols(kernel: Kernel) -> Instance:
     nodes = {node: renamed(node) for node in kernel.nodes}  # children first, so none goes deep
     stores = tuple(Store(s.buffer, renamed(s.index), nodes[s.value]) for s in kernel.stores)
     outer, inner = (tuple(map(renamed, axes)) for axes in (kernel.outer, kernel.inner))
-    template = Kernel(outer, inner, stores, kernel.origins)
+    template = replace(kernel, outer=outer, inner=inner, stores=stores)
     values = {each: old.index for old, each in new.items()}
     return Instance(template, (*template.parameters, *(values[s] for s in template.symbols)))
 
 
 def _is_affine(kernel: Kernel) -> bool:
     atoms = (atom for index in _indices(kernel) for term in terms_of(index) for atom in term)
-    return not kernel.streamed and all(atom.kind in ("axis", "symbol") for atom in atoms)
+    return type(kernel) is Kernel and all(atom.kind in ("axis", "symbol") for atom in atoms)
 
 
 def _indices(kernel: Kernel) -> Iterator[Index]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.program import Call, Kernel, Program, leaves, named_in
 
@@ -13,14 +14,12 @@ class Uses:
         self.points_read: Counter[Buffer] = Counter()
         self.loads: Counter[Buffer] = Counter()
         self.calls: dict[Buffer | Handle, list[Call]] = defaultdict(list)
-        self.streamed = {kernel.streamed for kernel in program.kernels}
+        self.streamed: set[Buffer] = set()
         self.aliased: set[str] = set()  # storages that a library call may have kept or returned
         for step in program.steps:
             if isinstance(step, Kernel):
                 self.writers.update(buffer.storage for buffer in step.writes)
-                for load in step.loads:
-                    self.points_read[load.attr] += step.typical_points
-                    self.loads[load.attr] += 1
+                self._count_loads(step)
                 continue
             self.writers.update(item.storage for item in step.mutates)
             self.writers[step.result.storage] += step.result.storage == step.result.name
@@ -37,6 +36,15 @@ class Uses:
             if position in program.free_outputs and isinstance(view, View)
             if view.is_whole and outputs[view.buffer] == 1
         }
+
+    def _count_loads(self, kernel: Kernel) -> None:
+        self.loads.update(load.attr for load in kernel.loads)
+        for load in kernel.loads:
+            self.points_read[load.attr] += (
+                kernel.evaluations(load) if isinstance(kernel, Structured) else kernel.typical_points
+            )
+        if isinstance(kernel, Structured):
+            self.streamed.update(load.attr for load in kernel.streamed)
 
     def is_written_once(self, buffer: Buffer) -> bool:
         return self.writers[buffer.storage] == 1

@@ -17,7 +17,7 @@ from firesteel.schedule.loops import normalise
 def widen_short_loops(program: Program) -> Program:
     steps: list[Step] = []
     for position, step in enumerate(program.steps):
-        if isinstance(step, Kernel) and _is_cramped(step):
+        if type(step) is Kernel and _is_cramped(step):
             steps += _widened(step, position)
         else:
             steps.append(step)
@@ -25,7 +25,7 @@ def widen_short_loops(program: Program) -> Program:
 
 
 def _is_cramped(kernel: Kernel) -> bool:
-    if len(kernel.outer) < 2 or kernel.streamed or fastest_axis(kernel) is not kernel.outer[-1]:
+    if len(kernel.outer) < 2 or fastest_axis(kernel) is not kernel.outer[-1]:
         return False
     length = kernel.outer[-1].extent
     return isinstance(length, int) and length < SHORT_ROW and length % 16 != 0

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel.lowering import direct_convolution, matmul
-from firesteel.lowering.products import FEWEST_LANES
+from firesteel.lowering.panel_products import FEWEST_LANES
 from firesteel.targets.cpu.target import CpuTarget
 from tests.eager import check
 

@@ -3,12 +3,16 @@
 The entry point takes the packed arguments and returns 0, or a status that names a failed check.
 """
 
-from firesteel.ir.access import product_axes
 from firesteel.ir.algebra import ceil_divide
 from firesteel.ir.index import Poly, points_in, product
+from firesteel.ir.kinds.attention import Attention
+from firesteel.ir.kinds.contraction import PanelContraction
+from firesteel.ir.kinds.scan import Scan
+from firesteel.ir.kinds.scatter import Scatter
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import CheckError
+from firesteel.targets.cpu.attention import Tiles
 from firesteel.targets.cpu.builder import SCALAR, Function, Module, Value
 from firesteel.targets.cpu.loops import Ranges
 from firesteel.targets.cpu.plan import native_lanes
@@ -16,9 +20,10 @@ from firesteel.targets.cpu.point import Invocation, Point
 from firesteel.targets.cpu.pointwise import Pointwise
 from firesteel.targets.cpu.product import Product
 from firesteel.targets.cpu.reduction import Reduction
+from firesteel.targets.cpu.turns import Turns
 from firesteel.targets.target import argument_format
 
-Loops = Pointwise | Reduction | Product
+Loops = Pointwise | Reduction | Product | Tiles | Turns
 _ELEMENTS = {"Q": "ptr", "d": "double", "q": "i64"}
 _NO_MEMORY = CheckError("MemoryError", "a kernel could not get {value} bytes of scratch memory")
 
@@ -27,17 +32,23 @@ def emit_kernel(
     kernel: Kernel, name: str, features: frozenset[str], threads: int
 ) -> tuple[Module, list[CheckError]]:
     """The kernel runs on any number of threads with the same result, and best on `threads`."""
-    loops: Loops
-    if product_axes(kernel):
-        loops = Product(kernel, native_lanes(features), threads)
-    else:
-        loops = (Reduction if kernel.inner else Pointwise)(kernel, native_lanes(features))
-    module = Module(features)
+    loops, module = _loops_of(kernel, native_lanes(features), threads), Module(features)
     entry = module.define(name, "i64", ["ptr"], exported=True)
     task = module.define("task", "void", ["i64", "i64", "ptr"])
     _emit_entry(entry, kernel, loops)
     failures = _emit_task(task, kernel, loops)
     return module, failures
+
+
+def _loops_of(kernel: Kernel, lanes: int, threads: int) -> Loops:
+    match kernel:
+        case PanelContraction():
+            return Product(kernel, lanes, threads)
+        case Attention():
+            return Tiles(kernel, lanes, threads)
+        case Scan() | Scatter():
+            return Turns(kernel, lanes)
+    return (Reduction if kernel.inner else Pointwise)(kernel, lanes)
 
 
 def _unpack(kernel: Kernel, arguments: Value, status: Value | None = None) -> Point:
@@ -75,7 +86,7 @@ def _emit_task(function: Function, kernel: Kernel, loops: Loops) -> list[CheckEr
     for allocation in allocations:
         has_memory &= allocation.cast("ptrtoint", "i64").ne(0)
     with function.when(has_memory):
-        if isinstance(loops, Product):
+        if isinstance(loops, Product | Tiles):
             loops.prepare(point)
         with function.loop(start, stop) as item:
             loops.emit(point, _ranges(point, loops, item))

@@ -8,7 +8,7 @@ from firesteel.ir.algebra import Substitution
 from firesteel.ir.index import Atom, Index, Poly, hint, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
-from firesteel.ir.scalar import COSTLY, Expr, rewrite, walk
+from firesteel.ir.scalar import COSTLY, Expr, walk
 from firesteel.ir.sweeps import SweepPlan
 from firesteel.targets.cpu.memory import WIDEST_SHUFFLE
 
@@ -57,7 +57,7 @@ def unroll_short_loop(kernel: Kernel) -> tuple[tuple[Atom, ...], list[Write]]:
     if not isinstance(length, int) or length > WIDEST_SHUFFLE or hint(axes[-2].extent) <= length:
         return axes, writes
     places = [Substitution({axes[-1]: place}) for place in range(length)]
-    copies = [rewrite([store.value for store in kernel.stores], place) for place in places]
+    copies = [[store.value for store in kernel.rewritten(place).stores] for place in places]
     unrolled = []
     for write, values in zip(writes, zip(*copies, strict=True), strict=True):
         if stride(write.index, axes[-1]) == 1:

@@ -180,6 +180,11 @@ class Point:
             loaded = memory.gather(self.address(buffer, index, per_lane=True), element, mask)
         return loaded.ne(0) if buffer.dtype is DType.bool else loaded
 
+    def clear(self, scratch: Buffer) -> None:
+        function, size = self.invocation.function, self.index(scratch.sizes[0] * scratch.dtype.size)
+        arguments = function.constant(0, "i8"), size, function.constant(False, "i1")
+        function.call("llvm.memset.p0.i64", "void", SCALAR, self.address(scratch, 0), *arguments)
+
     def as_stored(self, value: Value) -> Value:
         value = value.cast("zext", "i8") if value.element == "i1" else value
         return self.invocation.function.splat(value, self.lanes)

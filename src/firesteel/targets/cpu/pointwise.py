@@ -5,6 +5,7 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
+from firesteel.ir.scalar import values_in
 from firesteel.targets.cpu.builder import SCALAR, Value
 from firesteel.targets.cpu.loops import Nest, Ranges
 from firesteel.targets.cpu.plan import (
@@ -23,7 +24,7 @@ from firesteel.targets.cpu.transpose import transposer
 class Pointwise:
     def __init__(self, kernel: Kernel, native_lanes: int) -> None:
         axes, self.writes = unroll_short_loop(kernel)
-        self.roots = [value for write in self.writes for value in write.values]
+        self.roots = [root for w in self.writes for root in (*w.values, *values_in(w.index))]
         self.tiling = find_tiling(axes, self.writes)
         steps = dict.fromkeys(axes, 1)
         self.lanes = lanes_for(axes[-1], native_lanes) if axes else SCALAR

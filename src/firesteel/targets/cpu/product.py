@@ -9,10 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
-from firesteel.ir.access import by_stride, product_axes, stride
+from firesteel.ir.access import by_stride, stride
 from firesteel.ir.algebra import Substitution, dense_strides
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, axis, dot, hint, points_in, product, single_atom, symbol
+from firesteel.ir.kinds.contraction import PanelContraction
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import load, rewrite, walk
@@ -88,12 +89,9 @@ def _scratch(name: str, dtype: DType, size: Index) -> Buffer:
 
 
 class Product:
-    def __init__(self, kernel: Kernel, lanes: int, threads: int) -> None:
+    def __init__(self, kernel: PanelContraction, lanes: int, threads: int) -> None:
         self.kernel, self.lanes, self.width = kernel, lanes, lanes * panel_vectors(lanes)
-        found = product_axes(kernel)
-        assert found is not None
-        self.total, self.column = found
-        self.streamed, self.packed = self.total.args[0].args
+        self.column, (self.streamed, self.packed) = kernel.column, kernel.dots[0].args
         places = [(n.attr, n.index) for n in walk([self.packed]) if n.op == "load"]
         summed = by_stride(kernel.inner, places)  # type: ignore[arg-type]
         rows = [each for each in kernel.outer if each is not self.column]
@@ -140,22 +138,15 @@ class Product:
             self._multiply(inner, adds.get(), ahead)
             adds.set(point.index(1))
         with function.when(adds.get().eq(0), rarely=True):  # a sum of nothing
-            self._clear(point, sums)
+            point.clear(sums)
         total = load(sums, self.rows.position * self.width + column.index)
-        finish = self.kernel.rewritten(in_block, lambda n: total if n.op == "reduce" else n)
+        finish = self.kernel.rewritten(in_block, lambda n: total if n.op == "dot" else n)
         self._run(point, [*self.rows.axes, column], finish.stores)
 
     def prepare(self, point: Point) -> None:
         """Lanes past the last column are multiplied too, and must not hold slow subnormals."""
         if not isinstance(self.column.extent, int) or self.column.extent % self.lanes:
-            self._clear(point, self.scratch[0])
-
-    def _clear(self, point: Point, buffer: Buffer) -> None:
-        function, size = point.invocation.function, point.index(buffer.sizes[0] * buffer.dtype.size)
-        arguments = function.constant(0, "i8"), size, function.constant(False, "i1")
-        function.call(
-            "llvm.memset.p0.i64", "void", SCALAR, point.invocation.parameters[buffer], *arguments
-        )
+            point.clear(self.scratch[0])
 
     @contextmanager
     def _stretches(self, point: Point) -> Iterator[Point]:

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from firesteel.ir.algebra import is_nonnegative
+from firesteel.ir.algebra import Substitution, is_nonnegative
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, Poly, bounds, from_terms, hint, sorted_terms, terms_of
 from firesteel.ir.memory import Buffer
-from firesteel.ir.scalar import FALSE, TRUE, Expr, walk
+from firesteel.ir.program import Store
+from firesteel.ir.scalar import FALSE, TRUE, Expr, cast, replaced, under, values_in, walk
 from firesteel.targets.cuda.geometry import WIDEST_ACCESS
 from firesteel.targets.cuda.operations import C_TYPE, convert, literal, operate, stored_as
 
@@ -23,6 +24,22 @@ class Write:
     value: Expr
     when: Expr
 
+    @property
+    def roots(self) -> tuple[Expr, ...]:
+        return (self.value, self.when, *values_in(self.index))
+
+
+def writes_at(
+    stores: Sequence[Store],
+    point: dict[Atom, Index],
+    exists: Expr = TRUE,
+    given: Mapping[Expr, Expr] = {},
+) -> list[Write]:
+    """The stores at one point, with what is `given` for their structured expressions."""
+    at, roots = Substitution(point), [root for store in stores for root in store.roots]
+    values = dict(zip(roots, replaced(roots, given, at, under(exists)), strict=True))
+    return [Write(store.buffer, at(store.index), values[store.value], exists) for store in stores]
+
 
 class Body:
     def __init__(self, names: Mapping[Any, str], index_bits: int, has_packs: bool) -> None:
@@ -31,9 +48,13 @@ class Body:
         # What the packs take for granted, and a launch must check.
         self.aligned: set[Buffer] = set()
         self.multiples: dict[Poly, int] = {}
-        self._names, self._bits, self._has_packs = names, index_bits, has_packs
+        self.index_type = f"i{index_bits}"
+        self._names, self._bits, self._has_packs = dict(names), index_bits, has_packs
+        self.read_once: set[Buffer] = set()  # Nothing writes these, and no cache need keep them.
+        self._shared: set[Buffer] = set()
         self._known: dict[Any, str] = {}
         self._packs: dict[Expr, tuple[Index, int, int]] = {}  # a load's start, length and place
+        self._elements: dict[str, tuple[str, int]] = {}  # by their C: their pack and their place
         self._depth, self._count = 1, 0
 
     def line(self, text: str) -> None:
@@ -52,10 +73,15 @@ class Body:
     def bind(self, node: Expr, name: str) -> None:
         self._known[node] = name
 
+    def share(self, buffer: Buffer, pointer: str) -> None:
+        """Say where in shared memory a buffer lies."""
+        self._names[buffer] = self.declare("auto", pointer)
+        self._shared.add(buffer)
+
     @contextmanager
     def block(self, heading: str) -> Iterator[None]:
         outside = dict(self._known)
-        self.line(f"{heading} {{")
+        self.line(f"{heading} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1
@@ -65,6 +91,35 @@ class Body:
     def assume_multiple(self, size: Index, factor: int) -> None:
         if isinstance(size, Poly) and any(scale % factor for scale in size.terms.values()):
             self.multiples[size] = max(self.multiples.get(size, 1), factor)
+
+    def value(self, root: Expr) -> str:
+        return self.values([root])[0]
+
+    def fetch(self, roots: Iterable[Expr]) -> None:
+        """Start the loads that need no result of the kernel's own, long before their use."""
+        late: set[Expr] = set()
+        nodes = list(walk(roots))
+        for node in nodes:
+            is_own = node.op == "argument" and node.attr not in self._names
+            if is_own or node.op in ("check", "reduce") or not late.isdisjoint(node.children):
+                late.add(node)
+        self.values([node for node in nodes if node.op == "load" and node not in late])
+
+    def pairs(self, numbers: Sequence[Expr]) -> list[str]:
+        """16-bit floats, two to a word. One instruction rounds two."""
+        if all(each.op == "cast" for each in numbers):
+            wide = self.values([cast(each.args[0], DType.float32) for each in numbers])
+            pairs = zip(wide[::2], wide[1::2], strict=True)
+            return [self.let("u32", f"pair_of_{numbers[0].dtype}({a}, {b})") for a, b in pairs]
+        halves, words = self.values(numbers), []
+        for low, high in zip(halves[::2], halves[1::2], strict=True):
+            pack, place = self._place_in_pack(low)
+            is_word = pack and place % 2 == 0 and self._place_in_pack(high) == (pack, place + 1)
+            words.append(f"{pack}.words[{place // 2}]" if is_word else f"({low} | u32({high}) << 16)")
+        return words
+
+    def _place_in_pack(self, element: str) -> tuple[str, int]:
+        return self._elements.get(element, ("", 0))
 
     def values(self, roots: Sequence[Expr]) -> list[str]:
         """Loads come as early as they can, so that they are all in flight together."""
@@ -95,6 +150,10 @@ class Body:
                 message = node.attr.message.replace("{value} ", "").replace("{value}", "")
                 self.line(f"if (!{args[1]}) fail({json.dumps(message)});")
                 text = f"{args[1]} ? {args[0]} : 0"
+            case "cast" if _widens_a_byte(node) and args[0] in self._elements:
+                pack, place = self._elements[args[0]]
+                is_signed = str(node.args[0].dtype.is_signed).lower()
+                text = f"from_byte<{is_signed}>({pack}.words[{place // 4}], {place % 4})"
             case "cast":
                 text = convert(args[0], node.args[0].dtype, node.dtype)
             case "where":
@@ -111,9 +170,22 @@ class Body:
             )
         start, length, place = self._packs[node]
         arguments = ", ".join(["{} + {}".format(*self._address(node.attr, start)), *mask])
-        pack = self.let(f"Pack<{stored_as(node.dtype)}, {length}>", f"load<{length}>({arguments})")
+        is_passing = node.attr in self.read_once and length * node.dtype.size == WIDEST_ACCESS
+        function = "load_once" if is_passing and not mask else f"load<{length}>"
+        pack = self.let(f"Pack<{stored_as(node.dtype)}, {length}>", f"{function}({arguments})")
         element = f"{pack}.at[{place}]"
+        if length * node.dtype.size >= 4:
+            self._elements[element] = pack, place
         return f"bool({element})" if node.dtype is DType.bool else element
+
+    def address(self, buffer: Buffer, index: Index) -> str:
+        self.values(values_in(index))
+        return "{} + {}".format(*self._address(buffer, index))
+
+    def is_one_access(self, buffer: Buffer, index: Index, count: int) -> bool:
+        """Whether so many elements from here on can move as one."""
+        base, offset = _base_and_offset(index)
+        return self._runs(buffer, base, range(offset, offset + count)) == [(offset, count)]
 
     def _address(self, buffer: Buffer, index: Index) -> tuple[str, str]:
         return self._names[buffer], self.index(index)
@@ -121,7 +193,7 @@ class Body:
     def write(self, writes: Iterable[Write]) -> None:
         """Every value is computed before any is stored, since a store may land on an input."""
         writes = [write for write in writes if write.when is not FALSE]
-        self.values([node for write in writes for node in (write.value, write.when)])
+        self.values([node for write in writes for node in write.roots])
         groups: dict[tuple[Buffer, Expr, Index], dict[int, str]] = defaultdict(dict)
         for write in writes:
             base, offset = _base_and_offset(write.index)
@@ -131,9 +203,8 @@ class Body:
             for start, length in self._runs(buffer, base, values):
                 name, index = self._address(buffer, base + start)
                 row = ", ".join(values[start + place] for place in range(length))
-                store = (
-                    f"store({name} + {index}, {row})" if length > 1 else f"{name}[{index}] = {row}"
-                )
+                many = "store_shared" if buffer in self._shared else "store"
+                store = f"{many}({name} + {index}, {row})" if length > 1 else f"{name}[{index}] = {row}"
                 self.line(f"{condition}{store};")
 
     def _plan_packs(self, loads: Iterable[Expr]) -> None:
@@ -198,6 +269,10 @@ class Body:
         else:
             quotient = self.let(signed, f"floor_divide<{signed}>({left}, {right})")
         return quotient if atom.kind == "//" else self.let(signed, f"{left} - {quotient} * {right}")
+
+
+def _widens_a_byte(cast: Expr) -> bool:
+    return cast.dtype is DType.float32 and cast.args[0].dtype in (DType.int8, DType.uint8)
 
 
 def _base_and_offset(index: Index) -> tuple[Index, int]:

@@ -17,6 +17,7 @@ _OUT_OF_MEMORY = 2
 _WRONG_CONTEXT = (201, 400)
 _DRIVER_IS_TOO_OLD = (200, 209, 222)
 _NON_BLOCKING = 1
+_MOST_DYNAMIC_SHARED_BYTES = 8
 _UPDATE = "Install the current one from https://www.nvidia.com/drivers, and check with: nvidia-smi"
 
 
@@ -92,21 +93,24 @@ def new_stream(device: int) -> int:
 class Function(NamedTuple):
     handle: int
     threads: int
+    shared_bytes: int
     start: Callable[[int, bytes], None]  # takes the number of blocks and the kernel's one argument
 
 
 @functools.cache  # never unloaded, since a user's CUDA graph may refer to it
-def load(binary: bytes, name: str, threads: int, device: int) -> Function:
+def load(binary: bytes, name: str, threads: int, shared_bytes: int, device: int) -> Function:
     module, function = c_void_p(), c_void_p()
     with on(device):
         call("cuModuleLoadData", byref(module), binary)
         call("cuModuleGetFunction", byref(function), module, name.encode())
+        if shared_bytes:
+            call("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes)
     launch_kernel = library().cuLaunchKernel
     current_device, current_stream = private.current_cuda_device, private.current_cuda_stream
 
     def launch(blocks: int, packed: bytes) -> None:
         stream, argument = c_void_p(current_stream(device)), byref(c_char_p(packed))
-        given = (function, blocks, 1, 1, threads, 1, 1, 0, stream, argument, None)
+        given = (function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, argument, None)
         status = launch_kernel(*given) if current_device() == device else _WRONG_CONTEXT[0]
         if status in _WRONG_CONTEXT:
             with on(device):
@@ -114,4 +118,4 @@ def load(binary: bytes, name: str, threads: int, device: int) -> Function:
         if status:
             raise error(status)
 
-    return Function(function.value or 0, threads, launch)
+    return Function(function.value or 0, threads, shared_bytes, launch)

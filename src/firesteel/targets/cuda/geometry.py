@@ -71,7 +71,7 @@ def _power_below(number: int) -> int:
     return 1 << max(number, 1).bit_length() - 1
 
 
-def _power_above(number: float) -> int:
+def power_above(number: float) -> int:
     return 1 << (max(math.ceil(number), 1) - 1).bit_length()
 
 
@@ -163,8 +163,8 @@ def _rows(kernel: Kernel, lanes: dict[Atom, int], most_points: int) -> Geometry:
     most_unroll = max(min(most_points // width, 8 if width < 4 else 4), 1)
     is_static = all(isinstance(axis.extent, int) for axis in kernel.inner)
     team = max(
-        _power_above(steps / most_unroll),
-        min(_power_above(steps), max(_power_above(_BUSY_THREADS / max(rows, 1)), WARP // 2)),
+        power_above(steps / most_unroll),
+        min(power_above(steps), max(power_above(_BUSY_THREADS / max(rows, 1)), WARP // 2)),
         1 if is_static else WARP,
     )
     rereads = team > _LARGEST_TEAM and len(plan_sweeps(kernel).sweeps) > 1
@@ -179,7 +179,7 @@ def _columns(kernel: Kernel, wanted: int, most_points: int) -> Geometry:
     lanes = _lanes(kernel.outer, wanted)
     width, rows = math.prod(lanes.values()), _steps(kernel.inner, {})
     steps = _steps(kernel.outer, lanes)
-    side_by_side = min(_power_above(_steps(kernel.outer[-1:], lanes)), 8)
+    side_by_side = min(power_above(_steps(kernel.outer[-1:], lanes)), 8)
     threads = _COLUMN_THREADS
     # With few columns, the time goes into waiting for one load after another.
     if steps * threads // side_by_side < _BUSY_THREADS // 4 and rows > threads:
@@ -187,9 +187,9 @@ def _columns(kernel: Kernel, wanted: int, most_points: int) -> Geometry:
             return _columns(kernel, 1, most_points)
         threads = _LARGEST_TEAM
     most_unroll = max(min(most_points // width, 8), 1)
-    team = _power_above(2 * _BUSY_THREADS / steps)
+    team = power_above(2 * _BUSY_THREADS / steps)
     if len(plan_sweeps(kernel).sweeps) > 1:  # what a block reads again must still be near
-        team = max(team, _power_above(rows / most_unroll))
+        team = max(team, power_above(rows / most_unroll))
     team = min(team, _power_below(rows // 2), threads // side_by_side)
     unroll = min(most_unroll, math.ceil(rows / team))
     geometry = Geometry(threads, lanes, unroll, team=team, team_stride=threads // team)

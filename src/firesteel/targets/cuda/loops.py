@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from firesteel.ir import scalar
 from firesteel.ir.algebra import Substitution, ceil_divide, floor_divide, modulo
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, axes_of
+from firesteel.ir.index import Index, axes_of, points_in
 from firesteel.ir.memory import Handle
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import TRUE, Expr, apply, identity, walk, where
@@ -14,19 +14,21 @@ from firesteel.targets.cuda.body import Body, Write
 from firesteel.targets.cuda.geometry import WARP, Geometry
 from firesteel.targets.cuda.operations import C_TYPE, literal, operate
 from firesteel.targets.cuda.points import Point, Spread, variable
+from firesteel.targets.cuda.writer import Writer
 
 # A float32 sum that may take more turns than this adds in float64, so that it never stalls.
 _LONGEST_PLAIN_SUM = 512
 _WHOLE_ROW = Point({}, TRUE)
 
 
-class Loops:
+class Loops(Writer):
     def __init__(self, kernel: Kernel, geometry: Geometry, body: Body) -> None:
         kernel = without_firsts(kernel)
         self.kernel, self.geometry, self.body = kernel, geometry, body
         outer = Spread(kernel.outer, geometry)
         teams, unroll = geometry.threads // geometry.team, 1 if kernel.inner else geometry.unroll
         self.blocks = ceil_divide(outer.count, teams * unroll)
+        self.threads, self.counts = geometry.threads, (outer.count, points_in(kernel.outer), points_in(kernel.inner))
         self.thread = variable("thread", geometry.threads)
         first = variable("block", self.blocks) * teams * unroll + variable("team", teams)
         self.member = variable("member", geometry.team)
@@ -37,7 +39,7 @@ class Loops:
         # Each reduction becomes a name, so that the expressions around it can be copied freely.
         self.names: dict[Expr, Expr] = {}
         naming = Substitution({})
-        scalar.rewrite([store.value for store in kernel.stores], naming, self._name)
+        scalar.rewrite(kernel.roots, naming, self._name)
         self.named: dict = naming.values
 
     def _name(self, node: Expr) -> Expr:
@@ -46,8 +48,14 @@ class Loops:
         name = f"reduction{len(self.names)}"
         return self.names.setdefault(node, scalar.argument(Handle(name, ""), node.dtype))
 
-    def write(self, index_type: str) -> None:
+    def write(self) -> None:
+        self.body.line("await_inputs();")
+        self.write_sweeps()
+
+    def write_sweeps(self, fetches_ahead: bool = False) -> None:
+        """With `fetches_ahead`, a row that takes one turn waits for memory only once."""
         geometry, body, sweep_plan = self.geometry, self.body, plan_sweeps(self.kernel)
+        index_type = body.index_type
         team, member = "thread / {0}", "thread % {0}"
         if geometry.team_stride > 1:
             team, member = member, team
@@ -56,6 +64,9 @@ class Loops:
         body.line(f"const {index_type} team = {team}, member = {member};".format(divisor))
         for axis, lanes in geometry.lanes.items():
             body.assume_multiple(axis.extent, lanes)
+        if fetches_ahead and self.turns == 1:
+            _, writes = self._one_turn([], self.kernel.stores)
+            body.fetch(write.value for write in writes)
         for sweep in sweep_plan.sweeps:
             self._sweep(sweep, index_type)
         writes = [
@@ -86,10 +97,11 @@ class Loops:
             return node if mask is TRUE else scalar.under(mask)(node)
 
         move = Substitution({**outer.coordinates, **place.coordinates})
-        roots = [self.named[node] for node in (*terms, *(store.value for store in stores))]
+        places = [value for store in stores for value in scalar.values_in(store.index)]
+        roots = [self.named[node] for node in (*terms, *(s.value for s in stores), *places)]
         copies = scalar.rewrite(roots, move, visit)
         when = exists & scalar.holds(-self.member) if place is _WHOLE_ROW else exists
-        values = zip(stores, copies[len(terms) :], strict=True)
+        values = zip(stores, copies[len(terms) :], strict=False)
         return copies[: len(terms)], [Write(s.buffer, move(s.index), v, when) for s, v in values]
 
     def _sweep(self, sweep: Sweep, index_type: str) -> None:

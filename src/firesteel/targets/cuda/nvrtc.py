@@ -18,6 +18,7 @@ _OPTIONS = ("--std=c++17", "--fmad=false", "--disable-warnings")
 # which takes time and the GPU's memory, and would make a cold start look warm.
 _LATER_OPTIONS = {(12, 4): "--minimal", (12, 9): "--no-cache"}
 _OUT_OF_MEMORY = 1
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
 
 
 class CudaUnavailable(ImportError):
@@ -30,10 +31,23 @@ class Chip:
     is_ptx: bool  # PTX runs on newer chips too, once the driver has translated it
     cuda_major: int | None  # torch's, which the driver is known to support
 
+    @property
+    def has_warp_groups(self) -> bool:
+        """Hopper's `wgmma`, which no later chip has."""
+        return self.arch == 90 and not self.is_ptx
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that one block of threads can have. PTX must suit the newer chips too."""
+        if self.arch < 80:
+            return 64 << 10
+        return (99 if self.is_ptx else _SHARED_KIB.get(self.arch, 99)) << 10
+
 
 def build(source: str, chip: Chip) -> bytes:
     nvrtc, program = library(chip.cuda_major), ctypes.c_void_p()
-    options = [*_OPTIONS, f"-arch={'compute' if chip.is_ptx else 'sm'}_{chip.arch}"]
+    arch = f"{'compute' if chip.is_ptx else 'sm'}_{chip.arch}{'a' * chip.has_warp_groups}"
+    options = [*_OPTIONS, f"-arch={arch}"]
     options += [each for since, each in _LATER_OPTIONS.items() if version(chip.cuda_major) >= since]
     packed = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
     if nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel", 0, None, None):

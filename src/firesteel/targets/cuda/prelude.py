@@ -12,7 +12,17 @@ typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
 typedef signed char i8; typedef short i16; typedef int i32;
 typedef unsigned long long u64; typedef long long i64;
 #define INLINE static __device__ __forceinline__
+// In a recording, the next kernel starts as soon as this one has, and then waits here for its end.
+#if __CUDA_ARCH__ >= 900
+INLINE void admit_next() { asm volatile("griddepcontrol.launch_dependents;"); }
+INLINE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+INLINE void admit_next() {}
+INLINE void await_inputs() {}
+#endif
 """
+
+_SIXTEEN_BITS = {"bfloat16": "bf16", "float16": "f16"}
 
 # By the name that calls for it. A part uses only those above it.
 _PARTS = {
@@ -26,6 +36,7 @@ template <class T, int N> union Pack {  // neighbours that move in one access
   typedef typename Bits<sizeof(T) * N>::Type Whole;
   T at[N];
   Whole whole;
+  u32 words[(sizeof(T) * N + 3) / 4];
 };
 template <int N, class T> INLINE Pack<T, N> load(const T* from, bool is_wanted = true) {
   Pack<T, N> pack;
@@ -37,6 +48,26 @@ template <class T, class... Values> INLINE void store(T* to, Values... values) {
   typedef Pack<T, sizeof...(Values)> Packed;
   Packed pack = {{(T)values...}};
   __stwb((typename Packed::Whole*)to, pack.whole);
+}""",
+    "load_once": """
+template <class T> INLINE Pack<T, 16 / sizeof(T)> load_once(const T* from) {
+  Pack<T, 16 / sizeof(T)> pack;
+  uint4& to = pack.whole;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
+  return pack;
+}""",
+    "store_shared": """
+template <class T, class... Values> INLINE void store_shared(T* to, Values... values) {
+  typedef Pack<T, sizeof...(Values)> Packed;
+  Packed pack = {{(T)values...}};
+  *(typename Packed::Whole*)to = pack.whole;
+}""",
+    "from_byte": """
+// In the low bits of 2^23. The instruction that converts an integer is slower than memory.
+template <bool IS_SIGNED> INLINE float from_byte(u32 word, int place) {
+  const u32 bits = __byte_perm(IS_SIGNED ? word ^ 0x80808080 : word, 0x4B000000, 0x7540 + place);
+  return __uint_as_float(bits) - (IS_SIGNED ? 8388736.0f : 8388608.0f);
 }""",
     "floor_divide": """
 template <class T> INLINE T floor_divide(T a, T b) { return a < 0 ? ~(~a / b) : a / b; }""",
@@ -125,6 +156,78 @@ INLINE float from_float8_e4m3fn(u8 bits) {
     "to_float8_e4m3fn": """
 INLINE u8 to_float8_e4m3fn(float x) {
   return round_to_float8<3, 7, 0x7E>(x) + (OVERFLOWS_TO_NAN && fabsf(x) > 464.0f);
+}""",
+    **{
+        f"pair_of_{dtype}": f"""
+INLINE u32 pair_of_{dtype}(float low, float high) {{
+  u32 bits;
+  asm("cvt.rn.{kind}x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}}"""
+        for dtype, kind in _SIXTEEN_BITS.items()
+    },
+    **{
+        f"mma_{dtype}": f"""
+INLINE void mma_{dtype}(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {{
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 "
+      "{{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}}"""
+        for dtype, kind in _SIXTEEN_BITS.items()
+    },
+    "sum_of_quad": """
+INLINE float sum_of_quad(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}""",
+    "share_of": """
+// 2^x for a softmax, to which a subnormal share is nothing.
+INLINE float share_of(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}""",
+    "shared_address": """
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }""",
+    "load_matrices": """
+template <bool IS_TRANSPOSED> INLINE uint4 load_matrices(const u8* row) {
+  uint4 m;
+  if (IS_TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)));
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(shared_address(row)));
+  return m;
+}""",
+    "commit_copies": """
+// 16 bytes to shared memory, or zeros. They have arrived after `await_copies` and a barrier.
+INLINE void copy_unit(u8* to, const void* from, bool exists) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0));
+#else
+  *(uint4*)to = exists ? *(const uint4*)from : uint4{};
+#endif
+}
+#if __CUDA_ARCH__ >= 800
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+INLINE void await_copies() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+#else
+INLINE void commit_copies() {}
+INLINE void await_copies() {}
+#endif""",
+    "begin_products": """
+// `wgmma` runs beside its threads, and reads shared memory by a way of its own.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;"); }
+INLINE void await_products() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+}
+// No use of these registers moves past this point.
+template <int N> INLINE void settle(float (&sums)[N][4]) {
+  #pragma unroll
+  for (int n = 0; n < 4 * N; ++n) asm volatile("" : "+f"(sums[n / 4][n % 4]));
 }""",
 }
 

@@ -92,7 +92,7 @@ class CudaTarget(Target):
         return CudaTarget(torch.device(device.name), chip, build)
 
     def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
-        variants, kinds = emit_kernel(kernel, name, is_batch), argument_format(kernel)
+        variants, kinds = emit_kernel(kernel, name, self.chip, is_batch), argument_format(kernel)
         return Code(name, variants.quick.source, BUILDER, self.chip, toolchain(), kinds, variants)
 
     def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
@@ -101,7 +101,7 @@ class CudaTarget(Target):
         def function_of(variant: Variant) -> driver.Function:
             is_built = variant is variants.quick
             binary = binaries[0] if is_built else self.build(replace(code, source=variant.source))
-            return driver.load(binary, code.name, variant.threads, self.device.index)
+            return driver.load(binary, code.name, variant.threads, variant.shared_bytes, self.device.index)
 
         return Launches(variants, code.argument_format, function_of).function()
 
@@ -110,7 +110,7 @@ class CudaTarget(Target):
 
     def recorder(self) -> Recorder | None:
         is_able = driver.version() >= OLDEST_DRIVER
-        return CudaRecorder(self.device, self._build_and_load) if is_able else None
+        return CudaRecorder(self.device, self.chip, self._build_and_load) if is_able else None
 
     def _build_and_load(self, kernel: Kernel, name: str, is_batch: bool) -> Launch:
         code = self.emit(kernel, name, is_batch)

@@ -83,6 +83,13 @@ def exp(x: Value) -> Value:
     return _scale(horner(r, (1, 1, *EXP[x.element])), exponent)
 
 
+def exp_of_nonpositive(x: Value) -> Value:
+    """For a softmax. It is 0 where the result would be subnormal, which is slow to multiply."""
+    lowest = (2 - format_of(x).bias) * _LN2
+    exponent, r = _reduce(select(x < lowest, lowest, x), format_of(x).bias)
+    return select(x < lowest, 0, horner(r, (1, 1, *EXP[x.element])) * _power_of_two(exponent))
+
+
 def exp_of_sum(high: Value, low: Value) -> Value:
     """e^(high + low) for a tiny `low`, so precisely that a representable result comes out exact."""
     x = _within_scale(high)

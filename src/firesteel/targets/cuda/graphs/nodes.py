@@ -35,6 +35,7 @@ class Grid:
     function: int
     dims: tuple[int, ...]  # three for blocks, three for threads, and the bytes of shared memory
     attributes: tuple[tuple[int, bytes], ...] = ()
+    awaits_inputs: bool = False  # by itself, so it may start before the kernel ahead of it ends
 
 
 @dataclass(frozen=True)

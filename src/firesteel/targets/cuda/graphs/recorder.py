@@ -20,9 +20,11 @@ from firesteel.targets.cuda.graphs.relocation import relocate
 from firesteel.targets.cuda.graphs.sequence import LaunchSequence, drop_graphs
 from firesteel.targets.cuda.graphs.threads import other_threads_are_waiting
 from firesteel.targets.cuda.graphs.trial import passes_trial
+from firesteel.targets.cuda.nvrtc import Chip
 from firesteel.targets.target import Launch
 
 OLDEST_DRIVER = (12, 4)  # the first that tells the layout of a kernel's arguments
+_OLDEST_TO_OVERLAP = 90
 
 log = logging.getLogger(__name__)
 _capturing = threading.Lock()  # The streams for that belong to the process.
@@ -34,9 +36,11 @@ class _Templates(dict[Hashable, Template | None]):
 
 
 class CudaRecorder:
-    def __init__(self, device: torch.device, load: Callable[[Kernel, str, bool], Launch]) -> None:
+    def __init__(
+        self, device: torch.device, chip: Chip, load: Callable[[Kernel, str, bool], Launch]
+    ) -> None:
         """`load` builds a kernel with a name, as a batch or not."""
-        self._device, self._load = device, load
+        self._device, self._chip, self._load = device, chip, load
         self._chores: dict[str, Launch] = {}
         self._local = threading.local()
         self._pool = pool.default_pool(device.index) if allocations.is_asynchronous() else None
@@ -129,7 +133,11 @@ class CudaRecorder:
         samples = [[a.sample if isinstance(a, Late) else a for a in member] for member in members]
         return [
             Command(
-                Grid(function.handle, (blocks, 1, 1, function.threads, 1, 1, 0)),
+                Grid(
+                    function.handle,
+                    (blocks, 1, 1, function.threads, 1, 1, function.shared_bytes),
+                    awaits_inputs=self._chip.arch >= _OLDEST_TO_OVERLAP,
+                ),
                 packed,
                 [each for n, word in places for each in _relocations(members[n], word)],
             )

@@ -25,6 +25,8 @@ from firesteel.targets.cuda.graphs.nodes import (
 # The driver keeps up to this for each node of a graph, and all graphs may take this share.
 _NODE_BYTES, _SHARE_OF_MEMORY = 5000, 0.01
 _LAUNCHES_BETWEEN_TRIES = 256
+# An edge of the type for programmatic dependent launch, from the port of that name.
+_EARLY_START = bytes([1, 0, 1]).ljust(8, b"\0")
 
 # Like that memory, these belong to the process.
 _with_graphs: "weakref.WeakSet[LaunchSequence]" = weakref.WeakSet()
@@ -134,10 +136,13 @@ class _Graph:
         driver.call("cuGraphCreate", byref(graph), 0)
         weakref.finalize(self, _destroy, graph, self._executable).atexit = False
         added: list[tuple[c_void_p, Any]] = []
-        for grid, parameters in zip(grids, map(byref, nodes), strict=True):
+        for n, (grid, parameters) in enumerate(zip(grids, map(byref, nodes), strict=True)):
             node = c_void_p()
-            after = (byref(added[-1][0]), c_size_t(1)) if added else (None, c_size_t())
-            driver.call("cuGraphAddKernelNode_v2", byref(node), graph, *after, parameters)
+            driver.call("cuGraphAddKernelNode_v2", byref(node), graph, None, c_size_t(), parameters)
+            if added:
+                edge = _EARLY_START if grid.awaits_inputs and grids[n - 1].awaits_inputs else None
+                ends = byref(added[-1][0]), byref(node)
+                driver.call("cuGraphAddDependencies_v2", graph, *ends, edge, c_size_t(1))
             for name, value in grid.attributes:
                 driver.call("cuGraphKernelNodeSetAttribute", node, name, value)
             added.append((node, parameters))

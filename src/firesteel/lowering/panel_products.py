@@ -1,14 +1,16 @@
 """Decides which matrix products and convolutions the CPU computes itself.
 
-Such a product is a "dot" reduction. Its first factor is streamed from memory as it lies, and its
-second is packed a panel at a time, so nothing packed outlives a call and nothing goes stale.
+Its first factor is streamed from memory as it lies, and its second is packed a panel at a time, so
+nothing packed outlives a call and nothing goes stale.
 """
 
 from collections.abc import Sequence
 
 from firesteel.ir.dtypes import DType
+from firesteel.ir.kinds import contraction
+from firesteel.ir.kinds.contraction import PanelContraction
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import Expr, cast
+from firesteel.ir.scalar import Expr, cast, reduce
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.space import Site, Space
 
@@ -53,6 +55,10 @@ def dot(
     order: Sequence[int] | None = None,
 ) -> Expr:
     """The sum of products over `dims`, in a buffer whose dimensions lie in `order`."""
-    if streamed.op != "load" or packed.op == "const" or not space.axes(dims):
+    rest, inner = space.without(dims), space.axes(dims)
+    if streamed.op != "load" or packed.op == "const" or not inner:
         raise Unsupported
-    return space.contract(streamed * cast(packed, DType.float32), dims, order)
+    packed = cast(packed, DType.float32)
+    if len(packed.axes.difference(inner)) != 1:  # It has but one column.
+        return rest.stage(reduce("sum", streamed * packed), inner, order)
+    return rest.stage(contraction.dot(streamed, packed), inner, order, PanelContraction)

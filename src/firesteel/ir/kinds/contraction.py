@@ -1,0 +1,135 @@
+"""Matrix products: `dot(left, right)` is the sum of products over the inner axes."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from firesteel.ir.access import stride
+from firesteel.ir.algebra import Substitution
+from firesteel.ir.index import Atom, axes_of, points_in
+from firesteel.ir.kinds.structured import Structured
+from firesteel.ir.memory import Buffer
+from firesteel.ir.program import Kernel
+from firesteel.ir.scalar import Expr, cast, reduce, structured, walk
+
+_MOST_DOTS = 3  # for one column, whose loads are all in a thread's registers at once
+
+
+def dot(left: Expr, right: Expr, over: Atom | None = None) -> Expr:
+    """The operands may be of a 16-bit type, as matrix units take them. The sum is never."""
+    return structured("dot", left.dtype.compute, left, right, along=over)
+
+
+def sum_of_products(left: Expr, right: Expr) -> Expr:
+    return reduce("sum", cast(left, left.dtype.compute) * cast(right, right.dtype.compute))
+
+
+class Contraction(Structured):
+    """The left operand has its rows, and the right one, the weight, its columns."""
+
+    @cached_property
+    def dots(self) -> tuple[Expr, ...]:
+        return tuple(node for node in self.nodes if node.op == "dot")
+
+    @property
+    def left(self) -> Expr:
+        return self.dots[0].args[0]
+
+    @cached_property
+    def streamed(self) -> frozenset[Expr]:
+        lefts = walk(each.args[0] for each in self.dots)
+        return frozenset(node for node in lefts if node.op == "load")
+
+    def expansion(self) -> list[Kernel]:
+        def spelt(node: Expr) -> Expr:
+            return sum_of_products(*node.args) if node.op == "dot" else node
+
+        loops = Kernel(self.outer, self.inner, self.stores, self.origins)
+        return [loops.rewritten(Substitution({}), spelt)]
+
+
+class PanelContraction(Contraction):
+    """One product of any size, or a convolution, in float32. The left operand is read as it lies,
+    and the right one is computed a panel of columns at a time."""
+
+    @property
+    def fixed_axes(self) -> tuple[Atom, ...]:
+        return ()
+
+    @property
+    def column(self) -> Atom:
+        (column,) = self._columns
+        return column
+
+    @property
+    def _columns(self) -> list[Atom]:
+        return [axis for axis in self.outer if axis in self.dots[0].args[1].axes]
+
+    def admits(self, read: Expr, value: Expr) -> bool:
+        is_exact_copy = value.op == "load" and not value.children and value.index == read.index
+        return read not in self.streamed or is_exact_copy
+
+    def evaluations(self, read: Expr) -> int:
+        return self.typical_points  # Each block of rows packs its panels anew.
+
+    def takes_in(self, later: Kernel) -> bool:
+        is_alike = points_in(later.outer) == points_in(self.outer)
+        return is_alike and not later.has_computed_stores and super().takes_in(later)
+
+    @property
+    def is_intact(self) -> bool:
+        return len(self._columns) == 1 and self.column not in self.left.axes
+
+
+@dataclass(frozen=True, eq=False)
+class VectorContraction(Contraction):
+    """A few rows times one or more weights, each of which is computed once, as it is read.
+
+    `outer` is the axis of rows, and then those of columns: siblings that share the left operand
+    may differ in width. That operand may hold reductions along its row, as a norm does.
+    """
+
+    has_steady_weights: bool = False  # no step of the program writes what the right operands read
+
+    @property
+    def row(self) -> Atom:
+        return self.outer[0]
+
+    @property
+    def depth(self) -> Atom:
+        return self.inner[0]
+
+    @cached_property
+    def parts(self) -> list["VectorContraction"]:
+        """The work of each axis of columns."""
+        stores = {
+            column: tuple(store for store in self.stores if column in axes_of(store.index))
+            for column in self.outer[1:]
+        }
+        return [replace(self, outer=(self.row, c), stores=own) for c, own in stores.items() if own]
+
+    @cached_property
+    def weights(self) -> tuple[Buffer, ...]:
+        rights = walk(each.args[1] for each in self.dots)
+        return tuple(dict.fromkeys(node.attr for node in rights if node.op == "load"))
+
+    @cached_property
+    def epilogue(self) -> list[Expr]:
+        return list(walk(self.roots, lambda node: node.op != "dot"))
+
+    @property
+    def is_intact(self) -> bool:
+        return all(node.op != "reduce" for node in self.epilogue)
+
+    def admits(self, read: Expr, value: Expr) -> bool:
+        is_row = value.op == "load" and not value.children and stride(value.index, self.depth) == 1  # type: ignore[arg-type]
+        return read not in self.streamed or is_row
+
+    def takes_in(self, later: Kernel) -> bool:
+        """Also a sibling of its own width, so that one epilogue can have both, as a gate does."""
+        if not isinstance(later, VectorContraction):
+            return super().takes_in(later)
+        is_alike = later.axes == self.axes and later.left is self.left
+        return is_alike and len(self.dots) + len(later.dots) <= _MOST_DOTS
+
+    def expansion(self) -> list[Kernel]:
+        return [loops for part in self.parts for loops in Contraction.expansion(part)]

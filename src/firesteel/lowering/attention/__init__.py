@@ -1,0 +1,1 @@
+"""Attention, however a program spells it, as kernels that store no scores."""

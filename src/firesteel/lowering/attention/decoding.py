@@ -1,0 +1,52 @@
+"""A GPU's fused attention for a few queries. Its libraries are made for many, they need a copy of
+shared keys for each head, and cuDNN makes a plan for each new length."""
+
+from typing import Any
+
+from firesteel.ir.dtypes import DType
+from firesteel.ir.index import Index
+from firesteel.ir.memory import View
+from firesteel.ir.scalar import Expr, apply, argument, cast
+from firesteel.lowering.attention import kernels
+from firesteel.lowering.attention.kernels import Pair, Scoring
+from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.rules import Rules
+from firesteel.lowering.space import Site, number, widen
+
+rules = Rules()
+
+MOST_QUERIES = 16
+_ONE_IF_EQUAL = "1.0 if {0} == {1} else torch._check(False, lambda: 'the lengths of keys differ')"
+
+
+@rules.lowers("_scaled_dot_product_flash_attention")
+def _without_bias(site: Site, query: View, key: View, value: View, *flags: Any, scale: Any) -> Any:
+    return _attend(site, query, key, value, None, *flags, scale=scale)
+
+
+@rules.lowers("_scaled_dot_product_cudnn_attention", "_scaled_dot_product_efficient_attention")
+def _attend(
+    site: Site, query: View, key: View, value: View, bias: View | None, *flags: Any, scale: Any
+) -> list[View | None]:
+    is_plain = all(isinstance(flag, int | float) and not flag for flag in flags)
+    is_alone = not any(pick.users for pick in site.node.users if pick.args[1] != 0)
+    queries: Index = query.sizes[2]
+    if not (is_plain and is_alone and isinstance(queries, int) and queries <= MOST_QUERIES):
+        raise Unsupported
+    shape, operands = kernels.of_views(site, query, key, value)
+    usual = apply("rsqrt", number(shape.width, DType.float32))
+    factor = usual if scale is None else number(scale, DType.float32)
+    for other in (value.sizes[2], bias.sizes[-1] if bias else 1):
+        if other not in (shape.keys, 1):  # Tracing need not know that they are equal.
+            one = site.builder.host("one", _ONE_IF_EQUAL, shape.keys, other)
+            factor *= cast(argument(one, DType.float64), DType.float32)
+
+    def logit(score: Expr, pair: Pair) -> Expr:
+        if bias is None:
+            return score * factor
+        at = [0 if n == 1 else i for n, i in zip(bias.sizes, pair[4 - bias.rank :], strict=True)]
+        return score * factor + widen(site.load(bias, at))
+
+    output = site.builder.allocate(site.node.name, site.out).whole
+    kernels.forward(site, shape, operands, Scoring(logit), [(output, lambda each: each.output)])
+    return [output, *[None] * (len(site.outs) - 1)]

@@ -1,0 +1,246 @@
+"""Builds the kernels of attention, and of its gradients, over [batch, heads, tokens, features]."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from firesteel.ir.algebra import at_most, ceil_divide, exact_quotient, floor_divide
+from firesteel.ir.device import Device
+from firesteel.ir.dtypes import DType
+from firesteel.ir.index import Atom, Index, axis
+from firesteel.ir.kinds.attention import Attention, Blocking, Blocks, listed, mix, softmax_parts
+from firesteel.ir.kinds.contraction import dot
+from firesteel.ir.memory import View
+from firesteel.ir.program import Store
+from firesteel.ir.scalar import TRUE, Expr, apply, cast, const, value_of, where
+from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.space import Site
+
+TYPES = (DType.bfloat16, DType.float16, DType.float32)
+WIDEST = 256  # features: a row's sums stay in registers
+DENSE = Blocking(rows=1 << 30, positions=64, last_rows_are_heaviest=False)
+LOG2_E = math.log2(math.e)
+
+
+class Pair(NamedTuple):
+    batch: Index
+    head: Index
+    query: Index
+    key: Index
+
+
+class Lists(NamedTuple):
+    """Which blocks of positions a row visits."""
+
+    blocking: Blocking
+    longest: Index
+    at: Callable[[Pair, Index], tuple[Blocks, Blocks]]  # for a visit: the partial and the full
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Each gives an element, as it is stored, at a batch, a head, a token and a feature."""
+
+    query: Callable[[Sequence[Index]], Expr]
+    key: Callable[[Sequence[Index]], Expr]
+    value: Callable[[Sequence[Index]], Expr]
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch: Index
+    heads: Index
+    queries: Index
+    width: Index
+    key_batch: Index  # the same as `batch`, or 1
+    groups: Index  # the heads that keys have
+    keys: Index
+    value_width: Index
+
+    @property
+    def repeats(self) -> Index:
+        repeats = exact_quotient(self.heads, self.groups)
+        assert repeats is not None
+        return repeats
+
+    def group_of(self, pair: Pair) -> tuple[Index, Index]:
+        return 0 if self.key_batch == 1 else pair.batch, floor_divide(pair.head, self.repeats)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    logit: Callable[[Expr, Pair], Expr]  # of a query's product with a key
+    mask: Callable[[Pair], Expr] = lambda _pair: TRUE
+    lists: Lists | None = None
+
+
+class Softmax(NamedTuple):
+    mixed: Expr  # not yet divided by the total
+    peak: Expr
+    total: Expr
+
+    @property
+    def is_hidden(self) -> Expr:
+        return self.peak.eq(-math.inf)
+
+    @property
+    def output(self) -> Expr:
+        """Zeros for a row that sees nothing."""
+        return self.mixed * (1 / where(self.is_hidden, 1, self.total))
+
+    @property
+    def logsumexp(self) -> Expr:
+        return where(abs(self.peak).eq(math.inf), self.peak, self.peak + apply("log", self.total))
+
+
+Results = Sequence[tuple[View, Callable[[Softmax], Expr]]]
+
+
+def obstacle(device: Device, dtype: DType, shape: Shape) -> str | None:
+    """Why no kernel can take it, if none can."""
+    widths = shape.width, shape.value_width
+    is_old = device.kind == "cuda" and DType.bfloat16 not in device.matrix_units
+    widest = WIDEST // 2 if is_old else WIDEST  # Its shared memory is smaller.
+    if dtype not in TYPES:
+        return f"its type is {dtype}"
+    if not all(isinstance(width, int) and width > 0 for width in widths):
+        return "the size of its heads is not fixed"
+    if device.kind == "cuda" and not all(at_most(width, widest) for width in widths):
+        return f"its heads have more than {widest} features"
+    if exact_quotient(shape.heads, shape.groups) is None or shape.key_batch not in (1, shape.batch):
+        return "its keys are not known to broadcast over its queries"
+    if 0 in (shape.batch, shape.heads, shape.queries, shape.keys):
+        return "it is empty"
+    return None
+
+
+def of_views(site: Site, query: View, key: View, value: View) -> tuple[Shape, Operands]:
+    if not query.dtype is key.dtype is value.dtype:
+        raise Unsupported("its queries, keys and values have different types")
+    shape = Shape(*query.sizes, *key.sizes[:3], value.sizes[3])  # type: ignore[call-arg]
+    if (key.sizes[3], value.sizes[:2]) != (shape.width, key.sizes[:2]):
+        raise Unsupported("its keys and values have different heads")
+    if reason := obstacle(site.device, query.dtype, shape):
+        raise Unsupported(reason)
+    readers = (lambda at, x=x: site.load(x, at) for x in (query, key, value))
+    return shape, Operands(*readers)
+
+
+def _at(each: Atom) -> Index:
+    return 0 if each.extent == 1 else each.index
+
+
+def _dense(positions: Index) -> Lists:
+    count = ceil_divide(positions, DENSE.positions)
+
+    def at(_pair: Pair, visit: Index) -> tuple[Blocks, Blocks]:
+        return Blocks(value_of(0), value_of(0)), Blocks(value_of(count), value_of(visit))
+
+    return Lists(DENSE, count, at)
+
+
+class _Kernel:
+    """The axes of one kernel, and the pair that each of its points stands for."""
+
+    def __init__(
+        self, site: Site, shape: Shape, scoring: Scoring, is_by_key: bool = False
+    ) -> None:
+        self.site, self.scoring = site, scoring
+        sharers = shape.repeats * (shape.batch if shape.key_batch == 1 else 1)
+        by_query = shape.batch, shape.heads, shape.queries, 1, shape.keys
+        by_key = shape.key_batch, shape.groups, shape.keys, sharers, shape.queries
+        sizes = by_key if is_by_key else by_query
+        lists = scoring.lists or _dense(sizes[-1])
+        extents = *sizes, lists.longest, shape.width, shape.value_width
+        self.axes = [axis(number, extent) for number, extent in enumerate(extents)]
+        *_, self.features, self.value_features = self.axes
+        batch, head, row, repeat, position, visit = map(_at, self.axes[:6])
+        self.row, self.pair = (batch, head, row), Pair(batch, head, row, position)
+        if is_by_key:
+            sharer = floor_divide(repeat, shape.repeats)
+            head = head * shape.repeats + repeat - sharer * shape.repeats
+            self.pair = Pair(batch + sharer, head, position, row)
+        self.query, self.key = self.pair[:3], (*shape.group_of(self.pair), self.pair.key)
+        if is_by_key:
+            self.key = self.row
+        partial, full = lists.at(self.pair, visit)
+        if scoring.lists is None and (mask := scoring.mask(self.pair)) is not TRUE:
+            self.counts = listed(mask, full, partial, lists.blocking)
+        else:
+            self.counts = listed(scoring.mask(self.pair), partial, full, lists.blocking)
+
+    def operands(self, of: Operands) -> tuple[Expr, Expr, Expr]:
+        narrow, wide = _at(self.features), _at(self.value_features)
+        query, key = of.query([*self.query, narrow]), of.key([*self.key, narrow])
+        return query, key, of.value([*self.key, wide])
+
+    def store(self, target: View, value: Expr, features: Atom | None) -> Store:
+        index = target.address([*self.row, *([_at(features)] if features else [])])
+        return Store(target.buffer, index, cast(value, target.dtype, loose=True))
+
+    def write(self, stores: Sequence[Store]) -> None:
+        self.site.builder.write(
+            stores, self.axes[:3], self.axes[3:], self.site.node.origin, Attention
+        )
+
+
+def forward(site: Site, shape: Shape, of: Operands, scoring: Scoring, results: Results) -> None:
+    kernel = _Kernel(site, shape, scoring)
+    query, key, value = kernel.operands(of)
+    score = dot(query, key, kernel.features)
+    logit = where(kernel.counts, scoring.logit(score, kernel.pair), const(-math.inf, score.dtype))
+    peak, share, total = softmax_parts(logit)
+    softmax = Softmax(mix(share, value, kernel.value_features), peak, total)
+    kernel.write(
+        [
+            kernel.store(target, result(softmax), kernel.value_features if target.rank > 3 else None)
+            for target, result in results
+        ]
+    )
+
+
+@dataclass(frozen=True)
+class Upstream:
+    grad: View  # of the output
+    log2_total: View  # each query's logsumexp, in base 2
+    centre: View  # each query's mean gradient of a share, less the gradient of its logsumexp
+    # From a query's product with a key and the gradient of its logit, that of the product.
+    through_logit: Callable[[Expr, Expr, Pair], Expr]
+
+
+def backward(
+    site: Site,
+    shape: Shape,
+    of: Operands,
+    scorings: tuple[Scoring, Scoring],
+    upstream: Upstream,
+    targets: tuple[View, View, View],
+) -> None:
+    """`scorings` have the lists for queries, and for keys. Each side has its own kernel, which
+    works the scores out again: sharing one would take atomic sums, and those do not repeat."""
+    for is_by_key, scoring in zip((False, True), scorings, strict=True):
+        kernel = _Kernel(site, shape, scoring, is_by_key)
+        narrow, wide = kernel.features, kernel.value_features
+        query, key, value = kernel.operands(of)
+        grad = cast(site.load(upstream.grad, [*kernel.query, _at(wide)]), value.dtype)
+        turned = slice(None, None, -1 if is_by_key else 1)
+        score, slope = dot(*(query, key)[turned], narrow), dot(*(grad, value)[turned], wide)
+        log2_total = site.load(upstream.log2_total, kernel.query)
+        # A row that sees nothing has shares of 0.
+        log2_total = where(log2_total.eq(-math.inf), math.inf, log2_total)
+        share = apply("exp2", scoring.logit(score, kernel.pair) * LOG2_E - log2_total)
+        of_logit = share * (slope - site.load(upstream.centre, kernel.query))
+        of_score = where(kernel.counts, upstream.through_logit(score, of_logit, kernel.pair), 0)
+        if not is_by_key:
+            kernel.write([kernel.store(targets[0], mix(of_score, key, narrow), narrow)])
+            continue
+        # As in eager, a row whose total is NaN spoils even the values that it does not see.
+        share = where(kernel.counts | log2_total.ne(log2_total), share, 0)
+        stores = [
+            kernel.store(targets[1], mix(of_score, query, narrow), narrow),
+            kernel.store(targets[2], mix(share, grad, wide), wide),
+        ]
+        is_narrow = at_most(shape.width + shape.value_width, WIDEST)
+        for together in [stores] if is_narrow else [stores[:1], stores[1:]]:
+            kernel.write(together)

@@ -1,0 +1,270 @@
+"""Attention, a tile at a time.
+
+An item of work is a block of rows. Their operands are packed once, as *panels* with a row in each
+lane, so that a softmax needs no sum across lanes. Then for each tile of positions that their lists
+name, and each panel, it multiplies, weighs and mixes. A softmax keeps a running peak, and fades its
+sums when that grows.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from firesteel.ir.algebra import Substitution, ceil_divide
+from firesteel.ir.dtypes import DType
+from firesteel.ir.index import Atom, Index, axes_of, axis, hint, points_in, single_atom, symbol
+from firesteel.ir.kinds.attention import Attention, features_of
+from firesteel.ir.memory import Buffer
+from firesteel.ir.program import Kernel, Store
+from firesteel.ir.scalar import TRUE, Expr, cast, load, replaced, rewrite
+from firesteel.schedule.loops import normalise
+from firesteel.targets.cpu.builder import SCALAR, Value
+from firesteel.targets.cpu.loops import Ranges
+from firesteel.targets.cpu.math.exponential import exp_of_nonpositive
+from firesteel.targets.cpu.memory import first_lanes
+from firesteel.targets.cpu.multiply import TILE_ROWS, multiplier, panel_vectors
+from firesteel.targets.cpu.operations import ignoring_nan
+from firesteel.targets.cpu.plan import Sharing
+from firesteel.targets.cpu.point import Point
+from firesteel.targets.cpu.pointwise import Pointwise
+
+BLOCK_ROWS, TILE_POSITIONS = 128, 128
+CACHE_LINE = 16  # floats, by which rows are spaced apart so that they do not share cache sets
+
+# The sizes that the code of an item is written in.
+_TOP, _PANEL, _FIRST = (symbol(name, 0, 0) for name in ("top", "panel", "first"))
+_HEIGHT, _LENGTH = symbol("height", 1, 16), symbol("length", 1, TILE_POSITIONS)
+
+
+def _scratch(name: str, size: int, dtype: DType = DType.float32) -> Buffer:
+    return Buffer(name, name, dtype, "cpu", (size,), (1,))
+
+
+def _bound(point: Point, values: Mapping[Index, Value]) -> Point:
+    atoms = {single_atom(size): value for size, value in values.items()}
+    return replace(point, atoms={**point.atoms, **atoms}, values={})  # type: ignore[dict-item]
+
+
+class Tiles:
+    def __init__(self, kernel: Attention, lanes: int, threads: int) -> None:
+        self.kernel, self.lanes, self.width = kernel, lanes, lanes * panel_vectors(lanes)
+        self.dots, self.mixes = kernel.find("dot"), kernel.find("mix")
+        rows = math.gcd(BLOCK_ROWS, kernel.blocking.rows if kernel.has_lists_by_row else 0)
+        while rows > self.width and hint(points_in(kernel.outer)) < 2 * threads * rows:
+            rows //= 2
+        count = kernel.row.extent
+        self.rows = min(rows, count) if isinstance(count, int) else rows
+        self.vectors = min(-(-self.rows // lanes), panel_vectors(lanes))
+        self.sharing = Sharing({**dict.fromkeys(kernel.batch, 1), kernel.row: self.rows}, 1)
+        self.positions = min(TILE_POSITIONS, kernel.blocking.positions)
+        lanes_in_all = -(-self.rows // self.width) * self.width
+        self.sizes = {each: hint(each.extent) for each in kernel.inner[-2:]}
+
+        def panels(name: str, node: Expr) -> Buffer:
+            return _scratch(name, lanes_in_all * self._panel_length(features_of(node)))
+
+        tile = (self.positions + TILE_ROWS) * self.width
+        self.own = {each: panels(f"own{n}", each) for n, each in enumerate(self.dots)}
+        self.mixed = {each: panels(f"mixed{n}", each) for n, each in enumerate(self.mixes)}
+        self.scores = {each: _scratch(f"scores{n}", tile) for n, each in enumerate(self.dots)}
+        self.weights = [kernel.logit] if kernel.logit is not None else [m.args[0] for m in self.mixes]
+        self.weighed = [_scratch(f"weights{n}", tile) for n in range(len(self.weights))]
+        self.spacing = -(-max(self.sizes.values()) // CACHE_LINE) * CACHE_LINE + CACHE_LINE
+        self.others = {
+            each: _scratch(f"other{n}", (self.positions + TILE_ROWS) * self.spacing)
+            for n, each in enumerate(kernel.others)
+        }
+        self.peak, self.total = _scratch("peak", lanes_in_all), _scratch("total", lanes_in_all)
+        # The multiplier's tables: the start of each position in a tile, and of each feature.
+        self.by_position = _scratch("by_position", self.positions + TILE_ROWS, DType.int64)
+        self.by_feature = _scratch("by_feature", self.spacing, DType.int64)
+        groups = self.own, self.mixed, self.scores, self.others
+        self.scratch = [each for group in groups for each in group.values()] + self.weighed
+        self.scratch += [self.peak, self.total, self.by_position, self.by_feature]
+
+    def _panel_length(self, features: Atom) -> int:
+        return self.sizes[features] + TILE_ROWS
+
+    def _in_panel(self, features: Atom, feature: Index, lane: Index) -> Index:
+        return (_PANEL * self._panel_length(features) + feature) * self.width + lane
+
+    def prepare(self, point: Point) -> None:
+        """Lanes and positions past the end are multiplied too, and must not be slow subnormals."""
+        function, parameters = point.invocation.function, point.invocation.parameters
+        for buffer in self.scratch:
+            point.clear(buffer)
+        for table, step in (self.by_position, self.spacing), (self.by_feature, 1):
+            with function.loop(0, hint(table.sizes[0])) as n:
+                function.store(function.offset(parameters[table], "i64", n), n * step)
+
+    def emit(self, point: Point, ranges: Ranges) -> None:
+        kernel, function = self.kernel, point.invocation.function
+        for each in kernel.batch:
+            point = point.at(each, ranges[each][0])
+        top, bottom = ranges[kernel.row]
+        self.top, self.bottom = top, top + 1 if bottom is None else bottom
+        with self._panels(point) as panel:
+            for each, buffer in self.own.items():
+                features = features_of(each)
+                place = self._in_panel(features, features.index, self._lane.index)
+                self._run(panel, [Store(buffer, place, cast(each.args[0], DType.float32))], features)
+        for buffer in (*self.mixed.values(), self.total):
+            point.clear(buffer)
+        with function.loop(0, hint(self.peak.sizes[0]), self.lanes) as lane:
+            place = function.offset(point.invocation.parameters[self.peak], "float", lane)
+            function.store(place, function.constant(-math.inf, "float", self.lanes))
+        with function.loop(0, point.index(kernel.repeat.extent)) as repeat:
+            self._visit(point.at(kernel.repeat, repeat))
+        with self._panels(point) as panel:
+            self._finish(panel)
+
+    @property
+    def _lane(self) -> Atom:
+        return axis(self.kernel.row.args[0], _HEIGHT)
+
+    @property
+    def _row(self) -> Substitution:
+        return Substitution({self.kernel.row: _TOP + self._lane.index})
+
+    @contextmanager
+    def _panels(self, point: Point) -> Iterator[Point]:
+        function = point.invocation.function
+        with function.loop(self.top, self.bottom, self.width) as top:
+            height = function.intrinsic("smin", self.bottom - top, self.width)
+            number = function.binary("udiv", top - self.top, self.width)
+            yield _bound(point, {_TOP: top, _HEIGHT: height, _PANEL: number})
+
+    def _run(self, point: Point, stores: Sequence[Store], *more: Atom) -> None:
+        """A pointwise kernel over a panel's rows, and these axes."""
+        kernel = Kernel((self._lane, *more), (), tuple(stores), ()).rewritten(self._row)
+        self._pointwise(point, kernel)
+
+    def _pointwise(self, point: Point, kernel: Kernel) -> None:
+        """The axes that have a value here are symbols to it, so that it may renumber its own."""
+        bound = {a: symbol(f"at_{a}", 0, 0) for a in point.atoms if a.kind == "axis"}
+        point = _bound(point, {size: point.atoms[each] for each, size in bound.items()})
+        point = replace(point, atoms={a: v for a, v in point.atoms.items() if a not in bound})
+        Pointwise(normalise(kernel.rewritten(Substitution(bound))), self.lanes).emit(point, {})
+
+    def _visit(self, point: Point) -> None:
+        kernel, function = self.kernel, point.invocation.function
+        lists, (partial, full) = point.at(kernel.row, self.top), kernel.lists
+        partials, end = lists.value(partial.count), point.index(kernel.position.extent)
+        blocks = point.index(ceil_divide(kernel.position.extent, kernel.blocking.positions))
+        with function.loop(0, partials + lists.value(full.count)) as visit:
+            is_full, entry = visit >= partials, function.variable(visit)
+            with function.when(~is_full):
+                entry.set(lists.at(kernel.visit, visit).value(partial.entry))
+            with function.when(is_full):
+                entry.set(lists.at(kernel.visit, visit - partials).value(full.entry))
+            start = entry.get() * kernel.blocking.positions
+            stop = function.intrinsic("smin", start + kernel.blocking.positions, end)
+            with (
+                function.when(function.compare("ult", entry.get(), blocks)),
+                function.loop(start, stop, self.positions) as first,
+            ):
+                length = function.intrinsic("smin", stop - first, self.positions)
+                self._tile(_bound(point, {_FIRST: first, _LENGTH: length}), is_full)
+
+    def _tile(self, point: Point, is_full: Value) -> None:
+        kernel, function = self.kernel, point.invocation.function
+        position = axis(kernel.position.args[0], _LENGTH)
+        for operand, features in kernel.others.items():
+            place = position.index * self.spacing + features.index
+            store = Store(self.others[operand], place, cast(operand, DType.float32))
+            packing = Kernel((position, features), (), (store,), ())
+            moved = Substitution({kernel.position: _FIRST + position.index})
+            self._pointwise(point, packing.rewritten(moved))
+        with self._panels(point) as panel:
+            for each in self.dots:
+                features, other = features_of(each), self.others[each.args[1]]
+                own = panel.address(self.own[each], self._in_panel(features, 0, 0))
+                rows, depth = (self.by_position, _LENGTH), (self.by_feature, features.extent)
+                self._multiply(panel, other, rows, depth, own, panel.address(self.scores[each], 0), 0)
+            with function.loop(0, panel.index(_HEIGHT), self.lanes) as lane:
+                self._weigh(panel, lane, position, is_full)
+            for number, each in enumerate(self.mixes):
+                features, other = features_of(each), self.others[each.args[1]]
+                weights = panel.address(self.weighed[number * (kernel.logit is None)], 0)
+                sums = panel.address(self.mixed[each], self._in_panel(features, 0, 0))
+                rows, depth = (self.by_feature, features.extent), (self.by_position, _LENGTH)
+                self._multiply(panel, other, rows, depth, weights, sums, 1)
+
+    def _multiply(
+        self,
+        point: Point,
+        matrix: Buffer,
+        rows: tuple[Buffer, Index],
+        depth: tuple[Buffer, Index],
+        panel: Value,
+        sums: Value,
+        adds: int,
+    ) -> None:
+        function, parameters = point.invocation.function, point.invocation.parameters
+        tables = [each for table, n in (rows, depth) for each in (parameters[table], point.index(n))]
+        no_prefetch = function.variable(panel).address, point.index(0)
+        arguments = parameters[matrix], *tables, panel, sums, point.index(adds), *no_prefetch
+        name = multiplier(function.module, self.lanes, self.vectors)
+        function.call(name, "void", SCALAR, *arguments)
+
+    def _weigh(self, panel: Point, lane: Value, position: Atom, is_full: Value) -> None:
+        """For one vector of rows."""
+        kernel, function, count = self.kernel, panel.invocation.function, self.kernel.row.extent
+        is_even = isinstance(count, int) and count % self.lanes == self.rows % self.lanes == 0
+        tail = None if is_even else first_lanes(panel.index(_HEIGHT) - lane, self.lanes)
+        rows = panel.across(self._lane, lane, self.lanes, tail)
+        whole, place = replace(rows, tail=None), position.index * self.width + self._lane.index
+        held = _PANEL * self.width + self._lane.index
+        highest = function.variable(whole.load(self.peak, held))
+        at = {kernel.row: _TOP + self._lane.index, kernel.position: _FIRST + position.index}
+        (sees,) = rewrite(kernel.listed.args[:1], Substitution(at))
+        for counts, condition in (TRUE, is_full), (sees, ~is_full):
+            given = {each: load(buffer, place) for each, buffer in self.scores.items()}
+            weights = replaced(self.weights, given | {kernel.listed: counts}, Substitution(at))
+            with function.when(condition):
+                outside = replace(rows, values={})
+                outside.prepare(weights)
+                with function.loop(0, panel.index(_LENGTH)) as n:
+                    point, unmasked = outside.at(position, n), whole.at(position, n)
+                    point.values.update({r: unmasked.load(r.attr, place) for r in given.values()})
+                    for buffer, weight in zip(self.weighed, weights, strict=True):
+                        value = function.splat(point.value(weight), self.lanes)
+                        value = value if tail is None else function.select(tail, value, 0)
+                        unmasked.store(buffer, place, [value])
+                        highest.set(ignoring_nan("max", highest.get(), value))
+        if kernel.logit is not None:
+            self._softmax(whole, position, highest.get())
+
+    def _softmax(self, rows: Point, position: Atom, highest: Value) -> None:
+        function, (weighed,) = rows.invocation.function, self.weighed
+        held = _PANEL * self.width + self._lane.index
+        base = function.select(highest.eq(-math.inf), 0, highest)
+        fade = exp_of_nonpositive(rows.load(self.peak, held) - base)
+        total = function.variable(function.constant(0, "float", self.lanes))
+        with function.loop(0, rows.index(_LENGTH)) as n:
+            point, place = rows.at(position, n), position.index * self.width + self._lane.index
+            share = exp_of_nonpositive(point.load(weighed, place) - base)
+            point.store(weighed, place, [share])
+            total.set(total.get() + share)
+        sums = rows.load(self.total, held) * fade + total.get()
+        # A NaN did not count toward the peak, but shows in the total.
+        is_spoilt = sums.ne(sums) & highest.ne(math.inf)
+        rows.store(self.peak, held, [function.select(is_spoilt, math.nan, highest)])
+        rows.store(self.total, held, [sums])
+        for each, buffer in self.mixed.items():
+            features = features_of(each)
+            with function.loop(0, self.sizes[features]) as n:
+                point = rows.at(features, n)
+                place = self._in_panel(features, features.index, self._lane.index)
+                point.store(buffer, place, [point.load(buffer, place) * fade])
+
+    def _finish(self, panel: Point) -> None:
+        kernel, held = self.kernel, _PANEL * self.width + self._lane.index
+        given = {each: load(getattr(self, each.op), held) for each in kernel.find("peak", "total")}
+        for each, buffer in self.mixed.items():
+            features = features_of(each)
+            feature = 0 if features.extent == 1 else features.index
+            given[each] = load(buffer, self._in_panel(features, feature, self._lane.index))
+        for store in kernel.replacing(given).stores:
+            self._run(panel, [store], *(a for a in self.sizes if a in axes_of(store.index)))
