@@ -33,22 +33,22 @@ def sums_in(indices: Iterable[Poly]) -> Iterator[Poly]:
             yield from (arg for arg in atom.args if isinstance(arg, Poly) and arg.varies)
 
 
-def rate(index: Index, axis: Atom) -> float:
+def _rate(index: Index, axis: Atom) -> float:
     """About how far `index` moves with each step of `axis`, even where it jumps or wraps."""
     if not isinstance(index, Poly):
         return 0
-    total = 0.0
+    rate = 0.0
     for atom in index.atoms:
         scale = coefficient(index, atom) if axis in atom.axes else 0
         if scale == 0 or (isinstance(scale, Poly) and scale.varies):
             continue
         if atom.kind in ("axis", "value"):
-            total += hint(scale)
+            rate += hint(scale)
         elif atom.kind == "//":
-            total += hint(scale) * rate(atom.args[0], axis) / max(hint(atom.args[1]), 1)
+            rate += hint(scale) * _rate(atom.args[0], axis) / max(hint(atom.args[1]), 1)
         else:
-            total += hint(scale) * max(rate(arg, axis) for arg in atom.args)
-    return abs(total)
+            rate += hint(scale) * max(_rate(arg, axis) for arg in atom.args)
+    return abs(rate)
 
 
 def by_stride(axes: Sequence[Atom], accesses: Iterable[tuple[Buffer, Index]]) -> list[Atom]:
@@ -58,7 +58,7 @@ def by_stride(axes: Sequence[Atom], accesses: Iterable[tuple[Buffer, Index]]) ->
         return list(axes)
     votes: dict[tuple[Atom, Atom], int] = {}
     for buffer, index in accesses:
-        steps = {axis: step for axis in axes if (step := rate(index, axis))}
+        steps = {axis: rate for axis in axes if (rate := _rate(index, axis))}
         weight = footprint(buffer, index)
         for slow in steps:
             for fast in steps:

@@ -116,6 +116,8 @@ def _shift(op: str) -> Formula:
         if not x.dtype.is_integer:
             raise Unsupported
         bits = 8 * x.dtype.size
+        if count.op == "const" and 0 <= count.number < bits:
+            return apply(op, x, count)
         beyond = apply(op, x, bits - 1) if op == "shr" and x.dtype.is_signed else 0
         return where((count >= 0) & (count < bits), apply(op, x, count & (bits - 1)), beyond)
 

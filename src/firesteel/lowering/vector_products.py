@@ -10,7 +10,7 @@ from firesteel.ir.scalar import Expr, load
 from firesteel.lowering.space import Site
 
 MOST_ROWS = 16
-MOST_ROWS_BEFORE_THE_LIBRARY = 4  # for a weight that it can take as it lies
+MOST_ROWS_BEFORE_THE_LIBRARY = 8  # for a weight that it can take as it lies
 SMALLEST_WEIGHT = 1 << 14  # elements
 DEPTH_STEP = 4  # a thread's share of one matrix instruction
 _TYPES = (DType.bfloat16, DType.float16, DType.float32)

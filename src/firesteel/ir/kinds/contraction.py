@@ -8,7 +8,7 @@ from firesteel.ir.algebra import Substitution
 from firesteel.ir.index import Atom, axes_of, points_in
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
-from firesteel.ir.program import Kernel
+from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import Expr, cast, reduce, structured, walk
 
 _MOST_DOTS = 3  # for one column, whose loads are all in a thread's registers at once
@@ -100,12 +100,20 @@ class VectorContraction(Contraction):
 
     @cached_property
     def parts(self) -> list["VectorContraction"]:
-        """The work of each axis of columns."""
-        stores = {
-            column: tuple(store for store in self.stores if column in axes_of(store.index))
+        """The pieces of its work that share no sum. Each has one axis of columns."""
+        groups: list[tuple[set[Expr], tuple[Store, ...]]] = []
+        for store in self.stores:
+            dots, stores = {node for node in walk(store.roots) if node.op == "dot"}, (store,)
+            for group in [each for each in groups if each[0] & dots]:
+                groups.remove(group)
+                dots, stores = dots | group[0], (*group[1], *stores)  # type: ignore[assignment]
+            groups.append((dots, stores))
+        return [
+            replace(self, outer=(self.row, column), stores=stores)
+            for _, stores in groups
             for column in self.outer[1:]
-        }
-        return [replace(self, outer=(self.row, c), stores=own) for c, own in stores.items() if own]
+            if column in axes_of(stores[0].index)
+        ]
 
     @cached_property
     def weights(self) -> tuple[Buffer, ...]:
@@ -118,7 +126,9 @@ class VectorContraction(Contraction):
 
     @property
     def is_intact(self) -> bool:
-        return all(node.op != "reduce" for node in self.epilogue)
+        return all(node.op != "reduce" for node in self.epilogue) and all(
+            part.dots for part in self.parts
+        ) and sum(len(part.stores) for part in self.parts) == len(self.stores)
 
     def admits(self, read: Expr, value: Expr) -> bool:
         is_row = value.op == "load" and not value.children and stride(value.index, self.depth) == 1  # type: ignore[arg-type]

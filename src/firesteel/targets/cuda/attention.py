@@ -64,18 +64,25 @@ def _padded(features: Atom) -> int:
     return -(-hint(features.extent) // 16) * 16
 
 
+def _without_division(node: Expr) -> Expr:
+    """On a GPU, eager too divides by a number by multiplying with its reciprocal."""
+    is_by_a_number = node.op == "div" and node.args[1].op == "const" and node.args[1].number
+    return node.args[0] * (1 / node.args[1].number) if is_by_a_number else node
+
+
 def choose_tiling(kernel: Attention, chip: Chip) -> Tiling:
     dtype, count = kernel.find("dot")[0].args[0].dtype, hint(kernel.row.extent)
     has_units = has_matrix_units(chip, dtype)
-    rows = MOST_ROWS if has_units else GROUP_ROWS
-    if isinstance(kernel.row.extent, int):
-        rows = min(rows, max(power_above(count), WARP_ROWS))
-    if hint(points_in(kernel.outer)) < FEWEST_BLOCKS * MOST_ROWS:
-        rows = min(rows, GROUP_ROWS)
-    if kernel.has_lists_by_row:
-        rows = math.gcd(rows, kernel.blocking.rows)
     positions = math.gcd(MOST_POSITIONS // (1 if has_units else 2), kernel.blocking.positions)
-    tiling = Tiling(rows, positions, dtype if has_units else DType.float32)
+    tiling = Tiling(MOST_ROWS, positions, dtype if has_units else DType.float32)
+    # Two blocks on a multiprocessor fall out of step, so that one multiplies while the other weighs.
+    is_ample = count > GROUP_ROWS and hint(points_in(kernel.outer)) >= FEWEST_BLOCKS * MOST_ROWS
+    if not (has_units and is_ample and tiling.sums(kernel) <= SUMS_FOR_TWO_BLOCKS):
+        tiling = replace(tiling, rows=GROUP_ROWS)
+    if isinstance(kernel.row.extent, int) and not has_units:
+        tiling = replace(tiling, rows=min(tiling.rows, max(power_above(count), WARP_ROWS)))
+    if kernel.has_lists_by_row:
+        tiling = replace(tiling, rows=math.gcd(tiling.rows, kernel.blocking.rows))
     while tiling.positions > 16 and tiling.sums(kernel) > MOST_SUMS:
         tiling = replace(tiling, positions=tiling.positions // 2)
     while tiling.shared_bytes(kernel) > chip.shared_bytes:
@@ -90,6 +97,7 @@ def choose_tiling(kernel: Attention, chip: Chip) -> Tiling:
 class Tiles(Writer):
     def __init__(self, kernel: Attention, chip: Chip, body: Body) -> None:
         self.kernel, self.body = kernel, body
+        body.functions["exp2", DType.float32] = "share_of"
         self.tiling = tiling = choose_tiling(kernel, chip)
         self.dots, self.mixes = kernel.find("dot"), kernel.find("mix")
         self.multiplier = Multiplier.PLAIN if tiling.held is DType.float32 else Multiplier.WARP
@@ -102,7 +110,7 @@ class Tiles(Writer):
         self.threads = tiling.rows // WARP_ROWS * WARP
         self.shared_bytes = tiling.shared_bytes(kernel)
         fits_twice = 2 * self.shared_bytes < chip.shared_bytes and tiling.rows == MOST_ROWS
-        self.resident_blocks = 2 * (fits_twice and tiling.sums(kernel) <= SUMS_FOR_TWO_BLOCKS)
+        self.resident_blocks = 2 * fits_twice
         self.row_tiles = ceil_divide(kernel.row.extent, tiling.rows)
         self.tiles = ceil_divide(kernel.position.extent, tiling.positions)
         self.blocks = points_in(kernel.batch) * self.row_tiles
@@ -118,7 +126,7 @@ class Tiles(Writer):
         body.line("const u32 thread = threadIdx.x, warp = thread / 32;")
         body.line("const u32 group = thread % 32 / 4, quarter = thread % 4;")
         self._find_place()
-        body.line("await_inputs();")
+        body.line("admit_next(), await_inputs();")
         start = 0
         for number, each in enumerate(self.dots):
             body.line(f"u8* const own{number} = shared + {start};")
@@ -212,10 +220,12 @@ class Tiles(Writer):
         body, held, width = self.body, self.tiling.held, hint(features.extent)
         run = UNIT // held.size
         units = _padded(features) // run
-        with self.unrolled("turn", -(-count * units // self.threads)) as turn:
+        is_short = axis is self.kernel.row and isinstance(axis.extent, int)
+        wanted = min(count, hint(axis.extent)) if is_short else count  # Rows never mix.
+        with self.unrolled("turn", -(-wanted * units // self.threads)) as turn:
             number = turn * self.threads + variable("thread", self.threads)
             row, unit = floor_divide(number, units), modulo(number, units)
-            with body.block(f"if ({body.value(holds(count - 1 - row))})"):
+            with body.block(f"if ({body.value(holds(wanted - 1 - row))})"):
                 target = f"{tile} + place<{count}>({body.index(row)}, {body.index(unit)})"
                 elements, whole = [], math.gcd(width, run)
                 for n in range(run):
@@ -292,7 +302,7 @@ class Tiles(Writer):
                     is_ragged = exists is not TRUE
                     is_full = self.named("is_full", DType.bool) if is_ragged else FALSE
                     given[kernel.listed] = (sees | is_full) & exists
-                found += replaced(weights, given, Substitution(at))
+                found += replaced(weights, given, Substitution(at), _without_division)
             for place, value in enumerate(body.values(found)):
                 n, number = divmod(place, len(weights))
                 body.line(f"weights{number}[column][{n}] = {value};")

@@ -14,7 +14,7 @@ from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import FALSE, TRUE, Expr, cast, replaced, under, values_in, walk
 from firesteel.targets.cuda.geometry import WIDEST_ACCESS
-from firesteel.targets.cuda.operations import C_TYPE, convert, literal, operate, stored_as
+from firesteel.targets.cuda.operations import C_TYPE, convert, from_byte, literal, operate, stored_as
 
 
 @dataclass(frozen=True)
@@ -50,11 +50,14 @@ class Body:
         self.multiples: dict[Poly, int] = {}
         self.index_type = f"i{index_bits}"
         self._names, self._bits, self._has_packs = dict(names), index_bits, has_packs
-        self.read_once: set[Buffer] = set()  # Nothing writes these, and no cache need keep them.
+        self.read_once: set[Buffer] = set()  # No cache need keep these.
+        self.functions: dict[tuple[str, DType], str] = {}  # in place of the usual ones for an op
         self._shared: set[Buffer] = set()
         self._known: dict[Any, str] = {}
         self._packs: dict[Expr, tuple[Index, int, int]] = {}  # a load's start, length and place
-        self._elements: dict[str, tuple[str, int]] = {}  # by their C: their pack and their place
+        # By the C of an element: the variable that holds it, and its word and its place in that.
+        self._holders: dict[str, str] = {}
+        self._in_words: dict[str, tuple[str, int]] = {}
         self._depth, self._count = 1, 0
 
     def line(self, text: str) -> None:
@@ -104,6 +107,22 @@ class Body:
             if is_own or node.op in ("check", "reduce") or not late.isdisjoint(node.children):
                 late.add(node)
         self.values([node for node in nodes if node.op == "load" and node not in late])
+        self.line("__syncwarp();")  # Without it, the assembler would put them off again.
+
+    def alias(self, loads: Sequence[Expr], fetched: Sequence[Expr]) -> None:
+        """Say that these loads give what those did, which an earlier turn of a loop made."""
+        for node, earlier in zip(loads, fetched, strict=True):
+            assert node.attr is earlier.attr
+            self._known[node] = self._known[earlier]
+
+    def fetch_again(self, loads: Sequence[Expr], condition: str) -> None:
+        """Load into the same registers, now that the C variables in the indices have moved on."""
+        old = [self._holders.get(each, each) for each in self.values(loads)]
+        with self.block(f"if ({condition})"):
+            self._known = {}
+            new = [self._holders.get(each, each) for each in self.values(loads)]
+            for name, value in dict(zip(old, new, strict=True)).items():
+                self.line(f"{name} = {value};")
 
     def pairs(self, numbers: Sequence[Expr]) -> list[str]:
         """16-bit floats, two to a word. One instruction rounds two."""
@@ -113,13 +132,10 @@ class Body:
             return [self.let("u32", f"pair_of_{numbers[0].dtype}({a}, {b})") for a, b in pairs]
         halves, words = self.values(numbers), []
         for low, high in zip(halves[::2], halves[1::2], strict=True):
-            pack, place = self._place_in_pack(low)
-            is_word = pack and place % 2 == 0 and self._place_in_pack(high) == (pack, place + 1)
-            words.append(f"{pack}.words[{place // 2}]" if is_word else f"({low} | u32({high}) << 16)")
+            word, place = self._in_words.get(low, ("", 1))
+            is_whole = not place and self._in_words.get(high) == (word, 1)
+            words.append(word if is_whole else f"({low} | u32({high}) << 16)")
         return words
-
-    def _place_in_pack(self, element: str) -> tuple[str, int]:
-        return self._elements.get(element, ("", 0))
 
     def values(self, roots: Sequence[Expr]) -> list[str]:
         """Loads come as early as they can, so that they are all in flight together."""
@@ -150,17 +166,28 @@ class Body:
                 message = node.attr.message.replace("{value} ", "").replace("{value}", "")
                 self.line(f"if (!{args[1]}) fail({json.dumps(message)});")
                 text = f"{args[1]} ? {args[0]} : 0"
-            case "cast" if _widens_a_byte(node) and args[0] in self._elements:
-                pack, place = self._elements[args[0]]
-                is_signed = str(node.args[0].dtype.is_signed).lower()
-                text = f"from_byte<{is_signed}>({pack}.words[{place // 4}], {place % 4})"
+            case "cast" if _widens_a_byte(node) and args[0] in self._in_words:
+                text = from_byte(*self._in_words[args[0]], node.args[0].dtype)
+            case "and" | "shr" if _takes_bits_of_a_byte(node) and args[0] in self._in_words:
+                return self._bits_of_a_byte(node, *self._in_words[args[0]])
             case "cast":
                 text = convert(args[0], node.args[0].dtype, node.dtype)
             case "where":
                 text = "{} ? {} : {}".format(*args)
+            case op if (op, node.dtype) in self.functions:
+                text = f"{self.functions[op, node.dtype]}({args[0]})"
             case _:
                 text = operate(node.op, node.args[0].dtype, *args)
         return self.declare(C_TYPE[node.dtype], text)
+
+    def _bits_of_a_byte(self, node: Expr, word: str, place: int) -> str:
+        """Packed weights come apart four bytes at a time."""
+        number = node.args[1].number
+        shift, mask = (number, 0xFF >> number) if node.op == "shr" else (0, number & 0xFF)
+        word = self.let("u32", f"{word} >> {shift} & {mask * 0x01010101:#x}")
+        element = f"{C_TYPE[node.dtype]}({word} >> {8 * place})"
+        self._in_words[element] = word, place
+        return element
 
     def _load(self, node: Expr, index: Index, mask: list[str]) -> str:
         if node not in self._packs:
@@ -173,10 +200,15 @@ class Body:
         is_passing = node.attr in self.read_once and length * node.dtype.size == WIDEST_ACCESS
         function = "load_once" if is_passing and not mask else f"load<{length}>"
         pack = self.let(f"Pack<{stored_as(node.dtype)}, {length}>", f"{function}({arguments})")
-        element = f"{pack}.at[{place}]"
-        if length * node.dtype.size >= 4:
-            self._elements[element] = pack, place
-        return f"bool({element})" if node.dtype is DType.bool else element
+        element, size = f"{pack}.at[{place}]", node.dtype.size
+        if size < 4 <= length * size:
+            word, place = f"{pack}.words[{place * size // 4}]", place % (4 // size)
+            if node.attr in self.read_once:  # or a loop would hold each byte in its own register
+                element = f"{stored_as(node.dtype)}({word} >> {8 * size * place})"
+            self._in_words[element] = word, place
+        element = f"bool({element})" if node.dtype is DType.bool else element
+        self._holders[element] = pack
+        return element
 
     def address(self, buffer: Buffer, index: Index) -> str:
         self.values(values_in(index))
@@ -273,6 +305,12 @@ class Body:
 
 def _widens_a_byte(cast: Expr) -> bool:
     return cast.dtype is DType.float32 and cast.args[0].dtype in (DType.int8, DType.uint8)
+
+
+def _takes_bits_of_a_byte(node: Expr) -> bool:
+    if node.args[1].op != "const" or node.dtype not in (DType.int8, DType.uint8):
+        return False
+    return node.op == "and" or (node.dtype is DType.uint8 and node.args[1].number < 8)
 
 
 def _base_and_offset(index: Index) -> tuple[Index, int]:

@@ -137,7 +137,6 @@ def _opening(kernel: Kernel, name: str, writer: Writer, capacity: int | None) ->
             yield f"  const double p{position} = __longlong_as_double({word});"
         else:
             yield f"  const {index_type if isinstance(item, Atom) else 'i64'} p{position} = {word};"
-    yield "  admit_next();"
 
 
 def _magnitudes(kernel: Kernel, counts: Sequence[Index]) -> Iterator[Index]:

@@ -49,7 +49,7 @@ class Loops(Writer):
         return self.names.setdefault(node, scalar.argument(Handle(name, ""), node.dtype))
 
     def write(self) -> None:
-        self.body.line("await_inputs();")
+        self.body.line("admit_next(), await_inputs();")
         self.write_sweeps()
 
     def write_sweeps(self, fetches_ahead: bool = False) -> None:

@@ -53,10 +53,14 @@ def convert(value: str, source: DType, target: DType) -> str:
     if target.is_narrow:
         return f"to_{target}({convert(value, source, DType.float32)})"
     if source in (DType.int8, DType.uint8) and target is DType.float32:
-        return f"from_byte<{str(source.is_signed).lower()}>({value}, 0)"
+        return from_byte(value, 0, source)
     if source.is_float and target.is_integer and target.size < 4:
         value = f"{'i64' if target is DType.uint8 else 'i32'}({value})"
     return f"{C_TYPE[target]}({value})"
+
+
+def from_byte(word: str, place: int, dtype: DType) -> str:
+    return f"from_byte<{str(dtype.is_signed).lower()}>({word}, {place})"
 
 
 def operate(op: str, dtype: DType, *args: str) -> str:

@@ -12,7 +12,7 @@ typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
 typedef signed char i8; typedef short i16; typedef int i32;
 typedef unsigned long long u64; typedef long long i64;
 #define INLINE static __device__ __forceinline__
-// In a recording, the next kernel starts as soon as this one has, and then waits here for its end.
+// In a recording, a kernel starts once the one ahead admits it, and then waits for that one's end.
 #if __CUDA_ARCH__ >= 900
 INLINE void admit_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -50,10 +50,11 @@ template <class T, class... Values> INLINE void store(T* to, Values... values) {
   __stwb((typename Packed::Whole*)to, pack.whole);
 }""",
     "load_once": """
+// Not `.nc`, or the assembler would put it off until its use, to save registers.
 template <class T> INLINE Pack<T, 16 / sizeof(T)> load_once(const T* from) {
   Pack<T, 16 / sizeof(T)> pack;
   uint4& to = pack.whole;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(to.x), "=r"(to.y), "=r"(to.z), "=r"(to.w) : "l"(from));
   return pack;
 }""",

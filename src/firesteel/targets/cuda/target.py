@@ -89,7 +89,8 @@ class CudaTarget(Target):
     @staticmethod
     def on(device: Device, settings: Settings, build: Build) -> Target:
         chip = chip_for(_arch_of(device.name), settings.cuda_arch)
-        return CudaTarget(torch.device(device.name), chip, build)
+        count = torch.cuda.get_device_properties(device.name).multi_processor_count
+        return CudaTarget(torch.device(device.name), replace(chip, multiprocessors=count), build)
 
     def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
         variants, kinds = emit_kernel(kernel, name, self.chip, is_batch), argument_format(kernel)

@@ -37,7 +37,7 @@ class _Rows(Writer):
 
     def _begin(self) -> None:
         body, teams = self.body, self.threads // self.team
-        body.line("await_inputs();")
+        body.line("admit_next(), await_inputs();")
         body.line(f"const {body.index_type} row = block * {teams} + threadIdx.x / {self.team};")
         body.line(f"if (row >= {body.index(self.rows)}) return;")
 

@@ -25,7 +25,8 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self) -> None:
-        """It calls `await_inputs()` before it touches memory that an earlier kernel may."""
+        """It calls `await_inputs()` before it touches memory that an earlier kernel may, and
+        `admit_next()` once the next kernel may start."""
 
     def named(self, text: str, dtype: DType) -> Expr:
         """An expression that stands for this C."""
