@@ -11,6 +11,7 @@ from firesteel.capture import reader
 from firesteel.capture.aot import compile_with_autograd
 from firesteel.contain.snapshot import copies_of
 from firesteel.ir.device import Device
+from firesteel.ir.dtypes import DType
 from firesteel.ir.verifier import verify
 from firesteel.lowering.graph import Layout
 from firesteel.lowering.lower import lower
@@ -18,13 +19,16 @@ from firesteel.schedule import heuristics
 from firesteel.schedule.passes import passes
 
 CPU = Device("cpu", "cpu", 8, 2, frozenset(), heuristics.CPU)
-GPU = Device("cuda:0", "cuda", 32, 1 << 18, frozenset(), heuristics.CUDA)
+GPU = Device(
+    "cuda:0", "cuda", 32, 1 << 18, frozenset([DType.bfloat16, DType.float16]), heuristics.CUDA
+)
 
 
-def plain_graphs(function, *inputs, device=CPU, dynamic=False):
+def plain_graphs(function, *inputs, device=CPU, dynamic=False, runs=True):
     """Each graph with the inputs and results of its call, a loss's backward graph included.
 
-    This traces and runs on the CPU, and says that every tensor is on `device`.
+    This traces and runs on the CPU, and says that every tensor is on `device`. Unless it
+    `runs`, as a GPU's own ops cannot, the results are zeros.
     """
     calls, tensor_meta = [], reader._Reader._tensor_meta
 
@@ -38,7 +42,8 @@ def plain_graphs(function, *inputs, device=CPU, dynamic=False):
 
         def run(arguments):
             before = copies_of(arguments)
-            results = module(*arguments)
+            ends = (end.meta["val"] for end in module.graph.output_node().args[0])
+            results = module(*arguments) if runs else [torch.zeros(end.shape) for end in ends]
             calls.append((graph, before, copies_of(results)))
             return results
 
@@ -63,6 +68,6 @@ def scheduled(graph, device):
     return program
 
 
-def gpu_programs(function, *inputs, dynamic=False):
-    calls = plain_graphs(function, *inputs, device=GPU, dynamic=dynamic)
+def gpu_programs(function, *inputs, **options):
+    calls = plain_graphs(function, *inputs, device=GPU, **options)
     return [scheduled(graph, GPU) for graph, _inputs, _results in calls]

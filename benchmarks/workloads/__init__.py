@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 CPU, GPU, BOTH = ("cpu",), ("cuda",), ("cpu", "cuda")
+_FLEX = ("causal", "window", "documents", "alibi", "soft_cap")
 
 
 @dataclass(frozen=True)
 class Entry:
     module: str  # has a function of the workload's name, from a `Setup` to a `Workload`
     # Whole models ("inference", "training", "decoding") and a "block" count in the means.
-    # "host" and "depth" stand alone.
+    # "attention", "host" and "depth" stand alone.
     group: str
     devices: tuple[str, ...] = CPU  # where it runs unasked
     gibibytes: float = 2  # about what one process needs of a GPU
@@ -23,7 +24,8 @@ WORKLOADS = {
     "rotary": Entry("blocks", "block", BOTH),
     "position_embedding": Entry("blocks", "block", BOTH),
     "adamw": Entry("blocks", "block", BOTH, 3),
-    "flex_attention": Entry("full_language", "block", GPU, 4),
+    **{f"flex_{name}": Entry("attention", "attention", BOTH, 24) for name in _FLEX},
+    **{f"flex_{name}_training": Entry("attention", "attention", GPU, 48) for name in _FLEX},
     "one_kernel": Entry("blocks", "host", BOTH, 1),
     "bert": Entry("language", "inference"),
     "llama": Entry("language", "inference"),
@@ -43,6 +45,8 @@ WORKLOADS = {
     "llama_1b_growing_cache": Entry("full_language", "decoding", (), 3),
     "llama_8b_decoding": Entry("full_language", "decoding", GPU, 16),
     "llama_8b_int8_decoding": Entry("full_language", "decoding", GPU, 10),
+    "llama_1b_int4_decoding": Entry("full_language", "decoding", GPU, 3),
+    "llama_8b_int4_decoding": Entry("full_language", "decoding", GPU, 7),
     "llama_4_layers": Entry("language", "depth"),
     "llama_40_layers": Entry("language", "depth"),
     "llama_4_layers_training": Entry("language", "depth"),

@@ -6,13 +6,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.nn.attention import flex_attention as flex
 
 from benchmarks.workloads.setup import (
     Results,
     Setup,
     Workload,
-    inference_step,
     training_step,
 )
 
@@ -152,15 +150,3 @@ def bert_training(setup: Setup) -> Workload:
     ids, compiled = setup.randint(config.vocab_size, batch, tokens), setup.compile(model)
     step = training_step(lambda: compiled(ids, labels=ids).loss, list(model.parameters()))
     return Workload(step, f"{_described(config)}, {batch} x {tokens} tokens, dropout of 0.1")
-
-
-def flex_attention(setup: Setup) -> Workload:
-    heads, tokens, window = setup.pick(cpu=(2, 256, 64), gpu=(16, 4096, 1024))
-
-    def in_window(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (query >= key) & (query - key < window)
-
-    mask = flex.create_block_mask(in_window, None, None, tokens, tokens, device=setup.device)
-    attend = setup.compile(lambda q, k, v: flex.flex_attention(q, k, v, block_mask=mask))
-    step = inference_step(attend, *(setup.randn(1, heads, tokens, 128) for _ in range(3)))
-    return Workload(step, f"{heads} heads of 128, {tokens} tokens, a window of {window}")

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from firesteel.ir.dtypes import DType
+from firesteel.ir.kinds.contraction import Contraction
 from firesteel.ir.printer import program_text
 from firesteel.lowering.lower import lower
 from tests.lowered import CPU, plain_graphs
@@ -25,7 +26,7 @@ from tests.lowered import CPU, plain_graphs
 def test_the_device_decides_whether_a_product_is_generated(dtype, change, is_generated):
     [(graph, _, _)] = plain_graphs(F.linear, *torch.ones(2, 256, 256, dtype=dtype).unbind())
     program = lower(graph, {"cpu": replace(CPU, **change)})
-    assert any(kernel.streamed for kernel in program.kernels) == is_generated
+    assert any(isinstance(kernel, Contraction) for kernel in program.kernels) == is_generated
 
 
 def test_lowering_leaves_its_graph_as_it_was():

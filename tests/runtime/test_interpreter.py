@@ -11,6 +11,7 @@ from firesteel.ir.origin import CompilerError
 from firesteel.ir.program import Kernel, Program, Store
 from firesteel.ir.scalar import load
 from firesteel.lowering.lower import lower
+from firesteel.ir.kinds.contraction import Contraction
 from firesteel.runtime.interpreter import interpret
 from tests.lowered import CPU, GPU, plain_graphs, scheduled
 from tests.targets.cuda.programs import PROGRAMS
@@ -41,7 +42,7 @@ def test_matrix_products_narrow_floats_and_random_numbers():
     state = torch.get_rng_state()
     [(graph, given, expected)] = plain_graphs(layer, *inputs)
     program = lower(graph, {"cpu": CPU}, choices={node.name: True for node in graph.nodes})
-    assert any(kernel.streamed for kernel in program.kernels)
+    assert any(isinstance(kernel, Contraction) for kernel in program.kernels)
     torch.set_rng_state(state)
     torch.testing.assert_close(interpret(program, given), expected)
 

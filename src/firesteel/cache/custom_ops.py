@@ -17,6 +17,7 @@ from firesteel.cache.libraries import binary_digest
 from firesteel.cache.python_kernels import python_kernel
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.capture.effects import namespace_of
+from firesteel.lowering.graph import CONTROL_FLOW
 
 # A row of the dispatcher's dump of one op: the key, the file that registered it, and its kind.
 _KERNEL = re.compile(r"^(\w+)(?:\[alias\])?: (?:registered at )?(.*?)(?::\d+)? :: (.*)", re.M)
@@ -26,6 +27,7 @@ _CPP = (".cpp", ".cc", ".cxx", ".cu", ".cuh", ".h", ".hpp", ".hip", ".mm")
 _SELF_CONTAINED = (
     *("auto_functionalized", "auto_functionalized_v2"),
     *("run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"),
+    *("flex_attention", "flex_attention_backward", *CONTROL_FLOW),
 )
 
 

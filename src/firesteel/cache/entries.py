@@ -158,6 +158,9 @@ class Slot:
         self, wrappers: Wrappers, artifacts: tuple[Artifact, ...], graphs: Collection[GraphModule]
     ) -> None:
         assert self._variant is not None
+        graphs = [
+            part for each in graphs for part in each.modules() if isinstance(part, GraphModule)
+        ]
         ops, custom = frozenset(aten_ops(graphs)), custom_ops_in(graphs) - self._reach.ops
         self._variant = replace(
             self._variant, ops=ops, custom_ops=custom, custom_code=_code_of(custom)

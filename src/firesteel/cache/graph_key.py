@@ -49,7 +49,7 @@ _PYTHON_MODULES = (
 )
 # Dynamo has traced all that these run, both ways for an autograd function, into subgraphs.
 _TRACED_THROUGH = (
-    "autograd_function_apply",
+    *("autograd_function_apply", "cond", "while_loop", "flex_attention"),
     "tag_activation_checkpoint",
     "wrap_activation_checkpoint",
 )

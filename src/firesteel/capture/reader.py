@@ -1,7 +1,7 @@
 """Reads an fx graph of ATen ops into the plain graph that lowering takes."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -10,14 +10,23 @@ from torch import fx
 
 from firesteel.capture.barriers import is_barrier
 from firesteel.capture.effects import effects_of
-from firesteel.capture.nodes import body_of, call_block, origin_of
+from firesteel.capture.nodes import body_of, call_block, origin_of, results_of
 from firesteel.capture.regions import region_inputs, retraced
 from firesteel.capture.sizes import Definition, Size, SizeReader, solve
 from firesteel.compat.private import higher_order_name, schema_of, storage_address
 from firesteel.ir.dtypes import DType
 from firesteel.ir.program import Arithmetic, Measure, leaves, map_leaves
 from firesteel.lowering.attention import flex
-from firesteel.lowering.graph import Foreign, Graph, Layout, Meta, Node, Number, Region
+from firesteel.lowering.graph import (
+    CONTROL_FLOW,
+    Foreign,
+    Graph,
+    Layout,
+    Meta,
+    Node,
+    Number,
+    Region,
+)
 from firesteel.lowering.views import returns_a_view
 from firesteel.targets.choose import TARGETS
 
@@ -31,13 +40,14 @@ _SIZE_OPS = ("sym_size", "sym_stride", "sym_numel")
 Located = tuple[Any, str, int | None]  # a number, and the part and dimension of a value that it is
 
 
-def read_graph(module: fx.GraphModule, role: str) -> Graph:
-    return _Reader(module).read(role)
+def read_graph(module: fx.GraphModule, role: str, excluded: Set[str] = frozenset()) -> Graph:
+    """The subgraphs of the `excluded` nodes are not read."""
+    return _Reader(module, excluded).read(role)
 
 
 class _Reader:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.module, self.sizes = module, SizeReader()
+    def __init__(self, module: fx.GraphModule, excluded: Set[str] = frozenset()) -> None:
+        self.module, self.excluded, self.sizes = module, excluded, SizeReader()
         self.values: dict[fx.Node, Any] = {}
         self.as_sizes: dict[fx.Node, torch.SymInt] = {}  # the integers that have a formula
         self.nodes: list[Node] = []
@@ -96,10 +106,20 @@ class _Reader:
     def _constant(self, node: fx.Node) -> None:
         value = operator.attrgetter(str(node.target))(self.module)
         meta = self._meta(value) if torch.is_tensor(value) else None
-        if isinstance(value, fx.GraphModule) and (examples := region_inputs(node)) is not None:
-            meta = Region(_RegionReader(retraced(value, examples), self).read("region"))
+        if isinstance(value, fx.GraphModule):
+            meta = self._region(node, value)
         self.values[node] = Node(node.name, meta)
         self.constants[self.values[node]] = value
+
+    def _region(self, node: fx.Node, module: fx.GraphModule) -> Region | None:
+        if any(user.name in self.excluded for user in node.users):
+            return None
+        if all(higher_order_name(user.target) in CONTROL_FLOW for user in node.users):
+            returns_one = not isinstance(results_of(module.graph), list | tuple)
+            return Region(read_graph(module, "branch"), returns_one)
+        if (examples := region_inputs(node)) is not None:
+            return Region(_RegionReader(retraced(module, examples), self).read("region"))
+        return None
 
     def _call(self, source: fx.Node) -> None:
         value: Any = source.meta.get("val")

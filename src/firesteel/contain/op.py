@@ -270,7 +270,7 @@ class GuardedArtifact:
                 dump.write("graph.py", self._module.print_readable(False, include_stride=True))
             if artifact is None:
                 with pipeline.stage("lowering"):
-                    graph = read_graph(self._module, self._role)
+                    graph = read_graph(self._module, self._role, excluded)
                 layouts = self._provenance.saved_layouts() if self._role == "backward" else None
                 artifact = pipeline.compile(graph, excluded, layouts)
             wait = pipeline.start_loading(artifact)

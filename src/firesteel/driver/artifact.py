@@ -1,13 +1,15 @@
 """What compiling one ATen graph gives, and the cache stores. It is data, equal cold and warm."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from firesteel.ir.device import Devices
 from firesteel.ir.origin import Caution
 from firesteel.lowering.graph import Effects, Graph
 from firesteel.runtime.plan import Plan
+from firesteel.targets.target import Run
 
 # The tensors that a forward graph saves with other strides than the traced ones: by name, their
 # dimensions from the slowest to the fastest.
@@ -23,6 +25,19 @@ class Artifact:
     plan: Plan
     saved_layouts: SavedLayouts  # those that a forward graph gives, or a backward graph expects
     cautions: tuple[Caution, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A compiled subgraph of `cond` or `while_loop`. It is a constant of the plan around it."""
+
+    artifact: Artifact
+    returns_one: bool
+
+    def as_function(self, run: Run) -> Callable[..., Any]:
+        if self.returns_one:
+            return lambda *inputs: run(list(inputs))[0]
+        return lambda *inputs: tuple(run(list(inputs)))
 
 
 def interface_of(graph: Graph) -> str:

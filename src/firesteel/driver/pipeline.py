@@ -4,10 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from firesteel.driver.artifact import Artifact, SavedLayouts, interface_of
+from firesteel.driver.artifact import Artifact, Branch, SavedLayouts, interface_of
 from firesteel.driver.autotune import autotune
 from firesteel.driver.dump import Dump
 from firesteel.ir.device import Devices
@@ -16,7 +17,7 @@ from firesteel.ir.origin import CompilerError
 from firesteel.ir.printer import program_text
 from firesteel.ir.program import Program, leaves
 from firesteel.ir.verifier import verify
-from firesteel.lowering.graph import Graph, Layout
+from firesteel.lowering.graph import Graph, Layout, Region
 from firesteel.lowering.lower import lower
 from firesteel.reporting.records import GraphRecord, KernelRecord
 from firesteel.runtime.builds import Built, KeyValueStore, start_all
@@ -53,16 +54,20 @@ class Pipeline:
             program = lower(graph, devices, excluded, saved_layouts, choices)
         with self.stage("scheduling"):
             program = self._schedule(program, devices)
+        constants = {item: self._compile_branch(each) for item, each in program.constants.items()}
+        program = replace(program, constants=constants)
         with self.stage("building"):
             # A missing NVRTC is no one kernel's fault, so it is met before any of them.
             targets = self._targets(devices)
             # Dynamo guards a forward graph's inputs. Hooks can hand a backward graph any strides.
-            trusts_inputs = graph.role != "backward"
+            trusts_inputs = graph.role in ("inference", "forward")
             plan = make_plan(program, devices, targets, trusts_inputs, excluded, self._build_ahead)
         if self.dump:
             self.dump.write_plan(plan, targets)
         layouts = saved_layouts or _changed_layouts(graph, program)
-        interface, cautions = interface_of(graph), program.cautions
+        branches = (each.artifact for each in constants.values() if isinstance(each, Branch))
+        cautions = sum((each.cautions for each in branches), program.cautions)
+        interface = interface_of(graph)
         return Artifact(graph.role, graph.effects, interface, devices, plan, layouts, cautions)
 
     def load(self, artifact: Artifact) -> tuple[Run, GraphRecord]:
@@ -79,12 +84,21 @@ class Pipeline:
         plan = artifact.plan
         with self.stage("building"):
             built = wait()
+        constants, inner = dict(plan.host.constants), list[GraphRecord]()
+        for item, branch in constants.items():
+            if isinstance(branch, Branch):
+                run, record = self.load(branch.artifact)
+                constants[item] = branch.as_function(run)
+                inner.append(record)
+        plan = replace(plan, host=replace(plan.host, constants=constants))
         with self.stage("loading"):
             run = load(plan, built, self._targets(artifact.devices), self.settings.mode)
         units = [(plan.units[launch.unit], launch.origins) for launch in plan.launches]
         kernels = [KernelRecord(u.code.name, u.device, o, u.ir, u.code.source) for u, o in units]
         hits, seconds = sum(parts[0].cached for parts in built), dict(self.seconds)
-        return run, GraphRecord(artifact.role, tuple(kernels), plan.library_calls, hits, seconds)
+        kernels += [kernel for each in inner for kernel in each.kernels]
+        calls = sum((each.library_calls for each in inner), plan.library_calls)
+        return run, GraphRecord(artifact.role, tuple(kernels), calls, hits, seconds)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -113,6 +127,11 @@ class Pipeline:
         if dump:
             dump.write("not_fused.txt", "".join(f"{line}\n" for line in refusals))
         return program
+
+    def _compile_branch(self, constant: Any) -> Any:
+        if not isinstance(constant, Region):
+            return constant
+        return Branch(replace(self, dump=None).compile(constant.graph), constant.returns_one)
 
     def _build_ahead(self, code: Code) -> None:
         self._started.append(start_all(jobs_of(code), self.store))

@@ -45,7 +45,11 @@ class Region:
     """A subgraph, which a higher-order op takes as an argument."""
 
     graph: Graph
+    returns_one: bool = False  # a result by itself, and not in a tuple
 
+
+# The host runs these, and each of their subgraphs is compiled by itself.
+CONTROL_FLOW = ("cond", "while_loop", "while_loop_stack_output")
 
 Meta = Layout | Foreign | Number | Region | tuple["Meta", ...] | None
 
@@ -115,7 +119,7 @@ class Graph:
     nodes: tuple[Node, ...]
     output: Node  # its `args` are the results
     saved_outputs: frozenset[int] = frozenset()  # the results that only the backward graph reads
-    role: str = "inference"  # or "forward", "backward" or "block"
+    role: str = "inference"  # or "forward", "backward", "block", "branch" or "region"
     effects: Effects = Effects()
     lowered: list[Body] = field(default_factory=list)  # as a block, once it has been
 

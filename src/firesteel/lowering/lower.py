@@ -12,7 +12,7 @@ from firesteel.ir.device import Devices
 from firesteel.ir.index import Poly
 from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import CompilerError
-from firesteel.ir.program import Program, map_leaves
+from firesteel.ir.program import Program, leaves, map_leaves
 from firesteel.ir.scalar import Expr
 from firesteel.lowering import (
     activations,
@@ -33,9 +33,9 @@ from firesteel.lowering import (
     special,
     updates,
 )
-from firesteel.lowering.attention import decoding, flex, shared_heads
+from firesteel.lowering.attention import decoding, flex, shared_heads, spelled_out
 from firesteel.lowering.builder import Builder, Unsupported
-from firesteel.lowering.graph import Graph, Layout, Node, Number, Region
+from firesteel.lowering.graph import CONTROL_FLOW, Graph, Layout, Node, Number, Region
 from firesteel.lowering.host_numbers import host_number
 from firesteel.lowering.regions import Stages
 from firesteel.lowering.rules import Rule, Rules
@@ -63,6 +63,12 @@ def lower(
     return _Lowering(graph, devices, Builder(), excluded, choices or {}).program(orders or {})
 
 
+def _may_write(node: Node) -> bool:
+    is_mutable = node.schema is not None and node.schema.is_mutable
+    is_opaque = node.is_barrier or node.higher_order or isinstance(node.function, Graph)
+    return bool(is_mutable or is_opaque or updates.is_update(node))
+
+
 class _Lowering:
     def __init__(
         self,
@@ -77,6 +83,7 @@ class _Lowering:
         self.values: dict[Node, Any] = {}
         self.input_storages: set[str] = set()
         self.relaid: set[Node] = set()  # the inputs that do not have their traced strides
+        self.last_write = 0  # the steps before this may change tensors
 
     def program(self, orders: Mapping[str, Sequence[int]]) -> Program:
         inputs = tuple(self._given(node, orders.get(node.name)) for node in self.graph.inputs)
@@ -87,6 +94,8 @@ class _Lowering:
             except Exception as error:
                 culprits = [node.origin] if node.origin else []
                 raise CompilerError.of("lowering", error, culprits) from error
+            if _may_write(node):
+                self.last_write = len(self.builder.steps)
         outputs = self._for_call(self.graph.output.args)
         builder, saved = self.builder, self.graph.saved_outputs
         unwritten, cautions = frozenset(builder.uninitialised), tuple(builder.cautions)
@@ -185,6 +194,10 @@ class _Lowering:
                 return self._attend(node)
             except Unsupported as reason:
                 self.builder.cautions += flex.cautions(node, reason)
+        elif node.higher_order in CONTROL_FLOW:
+            for each in leaves(node.args):
+                if isinstance(each, Node) and isinstance(each.meta, Region):
+                    self.builder.constants[self.values[each]] = each.meta
         result = library.call(self.builder, node, *self._for_call((node.args, node.kwargs), node))
         if node.is_barrier:
             self.builder.make_last_call_a_barrier()
@@ -209,6 +222,10 @@ class _Lowering:
         site = Site(self.builder, node, outs, device, self.choices.get(node.name))
         if updates.is_update(node) and (updated := self._update(site)):
             return updated
+        if found := spelled_out.find(node):
+            with suppress(Unsupported):
+                latest = self.builder.steps[self.last_write :]
+                return spelled_out.lower(site, found, self._value, latest)
         rule = RULES.find(node.op.removeprefix("_foreach_"))
         if rule is None or node.op.endswith((".out", "_out")):
             raise Unsupported

@@ -19,7 +19,14 @@ from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site, Space, number, widen
 
 MOST_TURNS = 32  # for a GPU's thread, unless there are as many threads as the device has
-_JOINS = {"add": "add", "sum": "add", "multiply": "mul", "prod": "mul", "amax": "max", "amin": "min"}
+_JOINS = {
+    "add": "add",
+    "sum": "add",
+    "multiply": "mul",
+    "prod": "mul",
+    "amax": "max",
+    "amin": "min",
+}
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,9 @@ class Writes:
     at: Sequence[Index]
     value: Expr
     meeting: Collection[int]  # the dimensions along which two points may have the same place
-    join: str | None = None  # the op by which the value joins the old one, if it does not replace it
+    join: str | None = (
+        None  # the op by which the value joins the old one, if it does not replace it
+    )
 
     def plan(self) -> Callable[[View], None]:
         """The function that writes them to a target."""
@@ -153,7 +162,11 @@ def _scatter(
         raise Unsupported
     dim %= x.rank
     space = site.space(positions.sizes)
-    limits = [(own, size) for d, (own, size) in enumerate(zip(space.sizes, x.sizes, strict=True)) if d != dim]
+    limits = [
+        (own, size)
+        for d, (own, size) in enumerate(zip(space.sizes, x.sizes, strict=True))
+        if d != dim
+    ]
     if isinstance(source, View):
         if source.rank != x.rank or source.dtype is not x.dtype:
             raise Unsupported

@@ -189,7 +189,9 @@ class Updates:
             chain.append(node := user)
 
 
-def _generated(site: Site, args: list[Any], kwargs: dict[str, Any]) -> Callable[[View], None] | None:
+def _generated(
+    site: Site, args: list[Any], kwargs: dict[str, Any]
+) -> Callable[[View], None] | None:
     rule = scatters.rules.find(site.node.op)
     if rule is None or any(isinstance(leaf, Handle) for leaf in leaves((args, kwargs))):
         return None

@@ -30,6 +30,7 @@ from firesteel.schedule.pruning import prune
 from firesteel.schedule.uses import Uses
 
 _FREE = frozenset(["const", "argument", "load"])
+_PADDED = 1.25  # A padded copy has up to this many points for each element that it reads once.
 
 
 def inline(program: Program, devices: Devices) -> Program:
@@ -212,7 +213,7 @@ class _Inliner:
             is_copy = stage.stores[0].value.op == "load" and buffer in self.uses.streamed
             return is_copy or (not stage.loads and cost <= tuning.broadcast_ops)
         repeats = self.uses.points_read[buffer] / max(hint(product(buffer.sizes)), 1)
-        if repeats <= 1:
+        if repeats <= 1 or (self.uses.loads[buffer] == 1 and repeats < _PADDED):
             return True
         if repeats > 8 and self.uses.points_read[buffer] < tuning.few_reads:
             return cost <= 2 * tuning.recomputed_ops

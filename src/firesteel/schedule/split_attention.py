@@ -33,6 +33,7 @@ from firesteel.schedule.loops import normalise
 
 FEW_ROWS = 64
 MOST_PARTS = 64
+FEWEST_KEYS_FOR_A_ROW = 8  # in a part, or its results would be as large as its keys
 
 
 def split_along_keys(kernel: Attention, device: Device) -> list[Kernel]:
@@ -42,7 +43,8 @@ def split_along_keys(kernel: Attention, device: Device) -> list[Kernel]:
     kernel = _with_heads_as_rows(kernel)
     parts = min(device.tuning.enough_rows // max(hint(points_in(kernel.batch)), 1), MOST_PARTS)
     if isinstance(kernel.visit.extent, int):
-        parts = min(parts, kernel.visit.extent)
+        keys_for_a_row = hint(kernel.position.extent) // hint(kernel.row.extent)
+        parts = min(parts, kernel.visit.extent, keys_for_a_row // FEWEST_KEYS_FOR_A_ROW)
     return _in_parts(kernel, parts) if parts > 1 else [kernel]
 
 

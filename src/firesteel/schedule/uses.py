@@ -41,7 +41,9 @@ class Uses:
         self.loads.update(load.attr for load in kernel.loads)
         for load in kernel.loads:
             self.points_read[load.attr] += (
-                kernel.evaluations(load) if isinstance(kernel, Structured) else kernel.typical_points
+                kernel.evaluations(load)
+                if isinstance(kernel, Structured)
+                else kernel.typical_points
             )
         if isinstance(kernel, Structured):
             self.streamed.update(load.attr for load in kernel.streamed)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from torch._dynamo import exc
+from torch._dynamo._trace_wrapped_higher_order_op import ModIndex
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import GlobalStateSource
 from torch._dynamo.variables import (
@@ -55,12 +56,22 @@ def at_failing_calls(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def at_custom_gradients(journal: Journal, original: Original, function: Any, *args: Any) -> Any:
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    is_transformed = torch._C._are_functorch_transforms_active() and not _only_looks_up(
+        function, *args
+    )
+    if is_transformed or torch.autograd.forward_ad._current_level >= 0:
         break_graph(journal, EagerRule.TRANSFORMED_FUNCTION, function.fn_cls)
     if torch.is_grad_enabled() and _asks_to_see_none(function.fn_cls):
         break_graph(journal, EagerRule.UNUSED_GRADIENTS, function.fn_cls)
     install_guard(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
     return original(function, *args)
+
+
+def _only_looks_up(function: Any, _tx: Any, args: Any, _named: Any) -> bool:
+    """It is how a mask of `flex_attention` indexes a table, under `vmap`."""
+    if function.fn_cls is not ModIndex or not isinstance(args[0], TensorVariable):
+        return False
+    return not example_of(args[0].as_proxy().node).requires_grad
 
 
 def _asks_to_see_none(function: type[torch.autograd.Function]) -> bool:

@@ -6,9 +6,11 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
 
 from firesteel.cli.main import main
+from firesteel.ir.kinds.structured import Structured
 from firesteel.schedule.batching import batches_of
 from firesteel.targets.cuda import nvrtc
 from firesteel.targets.cuda.emitter import emit_kernel
@@ -20,6 +22,7 @@ from tests.models import zoo
 from tests.targets.cuda.programs import PROGRAMS
 
 ARCHS = (75, 86, 90, 120)
+CHIP = nvrtc.Chip(86, False, cuda_major())  # Plain loops are written alike for all.
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +35,9 @@ def has_nvrtc():
 
 def variants_of(function, *inputs, dynamic=False):
     programs = gpu_programs(function, *inputs, dynamic=dynamic)
-    return [emit_kernel(kernel, "kernel") for program in programs for kernel in program.kernels]
+    return [
+        emit_kernel(kernel, "kernel", CHIP) for program in programs for kernel in program.kernels
+    ]
 
 
 def build_all(sources, archs):
@@ -51,6 +56,29 @@ def test_each_schedule_builds_for_each_chip(name):
     function, shapes = PROGRAMS[name]
     inputs = [torch.randn(shape, dtype=torch.bfloat16) for shape in shapes]
     build_all([each.quick.source for each in variants_of(function, *inputs)], ARCHS)
+
+
+def structured(x, w, q, positions):
+    h = F.linear(F.rms_norm(x, [256]), w.to(x.dtype)).cumsum(1)
+    q = q.index_copy(2, positions, q[:, :, :3] * 2)
+    return h, (q @ q.mT).softmax(-1) @ q
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"), [(75, "fma.rn"), (86, "mma.sync"), (90, "wgmma"), (120, "mma.sync")]
+)
+def test_each_kind_of_kernel_builds_for_each_chip(arch, instruction):
+    x, w, q = (torch.ones(s, dtype=torch.bfloat16) for s in [(2, 256), (300, 256), (1, 2, 70, 40)])
+    [program] = gpu_programs(structured, x, w.char(), q, torch.tensor([4, 1, 4]))
+    kernels = [each for each in program.kernels if isinstance(each, Structured)]
+    assert len({type(each) for each in kernels}) == 4
+    chip = nvrtc.Chip(arch, False, cuda_major())
+    variants = [emit_kernel(each, "kernel", chip) for each in kernels]
+    assert max(each.quick.shared_bytes for each in variants) <= chip.shared_bytes
+    build_all([v.source for each in variants for v in (each.quick, each.general())], [arch])
+    assert instruction in (
+        variants[-1].quick.source if arch == 90 else ptx(variants[-1].quick.source, arch)
+    )
 
 
 def test_a_training_step_builds():
@@ -107,13 +135,15 @@ def test_ops_over_lists_share_launches_in_dependency_order():
     groups = {tuple(k.typical_points for k in batches[each].members) for each in program.kernels}
     assert groups == {(8, 64, 16), (3, 5, 7)}
     template = batches[program.kernels[0]].template
-    build_all([emit_kernel(template, "kernel", is_batch=True).quick.source], ARCHS)
+    build_all([emit_kernel(template, "kernel", CHIP, is_batch=True).quick.source], ARCHS)
 
 
 def test_the_kernels_that_copy_and_fill_for_a_recording_build():
     fills = [chores.fill_kernel(GPU.name, width) for width in (1, 2, 4)]
-    variants = [emit_kernel(each, "kernel") for each in (chores.copy_kernel(GPU.name), *fills)]
-    store = emit_kernel(chores.store_kernel(GPU.name), "kernel", is_batch=True).quick
+    variants = [
+        emit_kernel(each, "kernel", CHIP) for each in (chores.copy_kernel(GPU.name), *fills)
+    ]
+    store = emit_kernel(chores.store_kernel(GPU.name), "kernel", CHIP, is_batch=True).quick
     build_all(
         [store.source, *(v.source for each in variants for v in (each.quick, each.general()))], [86]
     )

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from firesteel.ir.access import stride
 from firesteel.ir.algebra import dense_strides, floor_divide
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, axes_of, single_atom
+from firesteel.ir.index import Atom, axes_of, hint, points_in, single_atom
 from firesteel.ir.kinds.contraction import sum_of_products
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
@@ -149,6 +149,9 @@ class Attention(Structured):
         if read not in self.others or value.op != "load" or value.index is None or value.args:
             return False
         return stride(value.index, self.others[read]) == 1
+
+    def evaluations(self, read: Expr) -> int:
+        return hint(points_in({*read.axes, *self.batch}))
 
     def expansion(self) -> list[Kernel]:
         expansion = _Expansion(self)

@@ -126,9 +126,11 @@ class VectorContraction(Contraction):
 
     @property
     def is_intact(self) -> bool:
-        return all(node.op != "reduce" for node in self.epilogue) and all(
-            part.dots for part in self.parts
-        ) and sum(len(part.stores) for part in self.parts) == len(self.stores)
+        return (
+            all(node.op != "reduce" for node in self.epilogue)
+            and all(part.dots for part in self.parts)
+            and sum(len(part.stores) for part in self.parts) == len(self.stores)
+        )
 
     def admits(self, read: Expr, value: Expr) -> bool:
         is_row = value.op == "load" and not value.children and stride(value.index, self.depth) == 1  # type: ignore[arg-type]

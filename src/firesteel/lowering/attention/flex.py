@@ -16,7 +16,7 @@ from firesteel.ir.scalar import TRUE, Expr, apply, cast, const, value_of, where
 from firesteel.lowering.attention import kernels
 from firesteel.lowering.attention.kernels import LOG2_E, Lists, Pair, Scoring, Shape
 from firesteel.lowering.builder import Unsupported
-from firesteel.lowering.graph import Node
+from firesteel.lowering.graph import Layout, Node
 from firesteel.lowering.regions import Formula
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site, number
@@ -120,7 +120,10 @@ def _blocks(site: Site, counts: View | None, entries: View | None, at: Sequence[
     if counts is None or entries is None:
         return Blocks(value_of(0), value_of(0))
     count, entry = (
-        cast(site.load(x, [minimum(i, n - 1) for i, n in zip(at, x.sizes, strict=False)]), DType.int64)
+        cast(
+            site.load(x, [minimum(i, n - 1) for i, n in zip(at, x.sizes, strict=False)]),
+            DType.int64,
+        )
         for x in (counts, entries)
     )
     return Blocks(apply("max", apply("min", count, value_of(entries.sizes[3])), 0), entry)
@@ -173,8 +176,11 @@ def _backward(
     _kernel_options: Any,
     score_captures: Sequence[Any] = (),
     mask_captures: Sequence[Any] = (),
-) -> list[View | None]:
-    if any(pick.users for pick in site.node.users if pick.args[1] == 3):
+) -> list[Any]:
+    # Torch also captures a tensor of which only a size is asked, and its gradient is then None.
+    gradients = site.node.args[8].meta.graph.output.args[1 + len(Pair._fields) :]
+    wanted = [each for pick in site.node.users if pick.args[1] == 3 for each in pick.users]
+    if any(gradients[each.args[1]] is not None for each in wanted):
         raise Unsupported("a tensor that its score_mod captures needs a gradient")
     shape, operands = kernels.of_views(site, query, key, value)
     mask = _BlockMask.of(block_mask)
@@ -199,4 +205,8 @@ def _backward(
     upstream = kernels.Upstream(grad, log2_total, centre, through_logit)
     of_query, of_key, of_value = (_result(site, layout) for layout in site.outs[:3])
     kernels.backward(site, shape, operands, scorings, upstream, (of_query, of_key, of_value))
-    return [of_query, of_key, of_value, None]
+    zeros = (
+        site.finish(const(0, each.dtype), each) if isinstance(each, Layout) else None
+        for each in site.outs[3]
+    )
+    return [of_query, of_key, of_value, tuple(zeros)]

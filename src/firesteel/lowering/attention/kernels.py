@@ -143,9 +143,7 @@ def _dense(positions: Index) -> Lists:
 class _Kernel:
     """The axes of one kernel, and the pair that each of its points stands for."""
 
-    def __init__(
-        self, site: Site, shape: Shape, scoring: Scoring, is_by_key: bool = False
-    ) -> None:
+    def __init__(self, site: Site, shape: Shape, scoring: Scoring, is_by_key: bool = False) -> None:
         self.site, self.scoring = site, scoring
         sharers = shape.repeats * (shape.batch if shape.key_batch == 1 else 1)
         by_query = shape.batch, shape.heads, shape.queries, 1, shape.keys
@@ -194,7 +192,9 @@ def forward(site: Site, shape: Shape, of: Operands, scoring: Scoring, results: R
     softmax = Softmax(mix(share, value, kernel.value_features), peak, total)
     kernel.write(
         [
-            kernel.store(target, result(softmax), kernel.value_features if target.rank > 3 else None)
+            kernel.store(
+                target, result(softmax), kernel.value_features if target.rank > 3 else None
+            )
             for target, result in results
         ]
     )

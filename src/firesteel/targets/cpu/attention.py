@@ -68,7 +68,9 @@ class Tiles:
         self.own = {each: panels(f"own{n}", each) for n, each in enumerate(self.dots)}
         self.mixed = {each: panels(f"mixed{n}", each) for n, each in enumerate(self.mixes)}
         self.scores = {each: _scratch(f"scores{n}", tile) for n, each in enumerate(self.dots)}
-        self.weights = [kernel.logit] if kernel.logit is not None else [m.args[0] for m in self.mixes]
+        self.weights = (
+            [kernel.logit] if kernel.logit is not None else [m.args[0] for m in self.mixes]
+        )
         self.weighed = [_scratch(f"weights{n}", tile) for n in range(len(self.weights))]
         self.spacing = -(-max(self.sizes.values()) // CACHE_LINE) * CACHE_LINE + CACHE_LINE
         self.others = {
@@ -108,7 +110,9 @@ class Tiles:
             for each, buffer in self.own.items():
                 features = features_of(each)
                 place = self._in_panel(features, features.index, self._lane.index)
-                self._run(panel, [Store(buffer, place, cast(each.args[0], DType.float32))], features)
+                self._run(
+                    panel, [Store(buffer, place, cast(each.args[0], DType.float32))], features
+                )
         for buffer in (*self.mixed.values(), self.total):
             point.clear(buffer)
         with function.loop(0, hint(self.peak.sizes[0]), self.lanes) as lane:
@@ -138,6 +142,8 @@ class Tiles:
     def _run(self, point: Point, stores: Sequence[Store], *more: Atom) -> None:
         """A pointwise kernel over a panel's rows, and these axes."""
         kernel = Kernel((self._lane, *more), (), tuple(stores), ()).rewritten(self._row)
+        if self.kernel.row.extent == 1:  # No index of the tensors has that axis.
+            kernel = kernel.over(more, (), {self._lane: 0})
         self._pointwise(point, kernel)
 
     def _pointwise(self, point: Point, kernel: Kernel) -> None:
@@ -181,7 +187,9 @@ class Tiles:
                 features, other = features_of(each), self.others[each.args[1]]
                 own = panel.address(self.own[each], self._in_panel(features, 0, 0))
                 rows, depth = (self.by_position, _LENGTH), (self.by_feature, features.extent)
-                self._multiply(panel, other, rows, depth, own, panel.address(self.scores[each], 0), 0)
+                self._multiply(
+                    panel, other, rows, depth, own, panel.address(self.scores[each], 0), 0
+                )
             with function.loop(0, panel.index(_HEIGHT), self.lanes) as lane:
                 self._weigh(panel, lane, position, is_full)
             for number, each in enumerate(self.mixes):
@@ -202,7 +210,9 @@ class Tiles:
         adds: int,
     ) -> None:
         function, parameters = point.invocation.function, point.invocation.parameters
-        tables = [each for table, n in (rows, depth) for each in (parameters[table], point.index(n))]
+        tables = [
+            each for table, n in (rows, depth) for each in (parameters[table], point.index(n))
+        ]
         no_prefetch = function.variable(panel).address, point.index(0)
         arguments = parameters[matrix], *tables, panel, sums, point.index(adds), *no_prefetch
         name = multiplier(function.module, self.lanes, self.vectors)

@@ -101,7 +101,11 @@ class Tiles(Writer):
         self.tiling = tiling = choose_tiling(kernel, chip)
         self.dots, self.mixes = kernel.find("dot"), kernel.find("mix")
         self.multiplier = Multiplier.PLAIN if tiling.held is DType.float32 else Multiplier.WARP
-        if self.multiplier is Multiplier.WARP and chip.has_warp_groups and tiling.rows >= GROUP_ROWS:
+        if (
+            self.multiplier is Multiplier.WARP
+            and chip.has_warp_groups
+            and tiling.rows >= GROUP_ROWS
+        ):
             self.multiplier = Multiplier.GROUP
         widths = {_padded(features_of(each)) for each in self.mixes}
         self.definitions = matrix_units.definitions(
@@ -115,7 +119,9 @@ class Tiles(Writer):
         self.tiles = ceil_divide(kernel.position.extent, tiling.positions)
         self.blocks = points_in(kernel.batch) * self.row_tiles
         self.counts = self.blocks, kernel.row.extent, kernel.position.extent
-        self.logit, self.factor = scaled_logit(kernel.logit) if kernel.logit is not None else (None, 1.0)
+        self.logit, self.factor = (
+            scaled_logit(kernel.logit) if kernel.logit is not None else (None, 1.0)
+        )
         self.at: dict[Atom, Index] = {kernel.repeat: variable("repeat", kernel.repeat.extent)}
         self.top = variable("row_tile", self.row_tiles) * tiling.rows
         first = self.top + variable("warp", self.threads // WARP) * WARP_ROWS + variable("group", 8)
@@ -243,7 +249,11 @@ class Tiles(Writer):
 
     def _is_copied(self, operand: Expr, features: Atom, first: Expr, run: int) -> bool:
         """Whether a unit can go straight from memory to the tile, without any thread waiting."""
-        if not operand.op == first.op == "load" or operand.args or operand.dtype is not self.tiling.held:
+        if (
+            not operand.op == first.op == "load"
+            or operand.args
+            or operand.dtype is not self.tiling.held
+        ):
             return False
         is_row = stride(operand.index, features) == 1 and hint(features.extent) % run == 0  # type: ignore[arg-type]
         return is_row and self.body.is_one_access(first.attr, first.index, run)  # type: ignore[arg-type]
@@ -332,7 +342,7 @@ class Tiles(Writer):
         if self.logit is not None:
             factor = literal(self.factor, DType.float32)
             with self.unrolled("half", 2):
-                body.line(f"total[half] = sum_of_quad(total[half]), peak[half] *= {factor};")
+                body.line(f"total[half] = sum_of<4>(total[half]), peak[half] *= {factor};")
         for half, row in enumerate(self.rows):
             given = {
                 each: self.named(f"{each.op}[{half}]", each.dtype)
@@ -345,7 +355,10 @@ class Tiles(Writer):
                     left = [each for each in left if each not in stores]
                     self._finish_features(stores, features, at, half, given)
                 if left:
-                    first = {each: self.named(f"mixed{n}[0][{2 * half}]", each.dtype) for n, each in enumerate(self.mixes)}
+                    first = {
+                        each: self.named(f"mixed{n}[0][{2 * half}]", each.dtype)
+                        for n, each in enumerate(self.mixes)
+                    }
                     body.write(writes_at(left, at, holds(-variable("quarter", 4)), given | first))
 
     def _finish_features(

@@ -14,7 +14,14 @@ from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import FALSE, TRUE, Expr, cast, replaced, under, values_in, walk
 from firesteel.targets.cuda.geometry import WIDEST_ACCESS
-from firesteel.targets.cuda.operations import C_TYPE, convert, from_byte, literal, operate, stored_as
+from firesteel.targets.cuda.operations import (
+    C_TYPE,
+    convert,
+    from_byte,
+    literal,
+    operate,
+    stored_as,
+)
 
 
 @dataclass(frozen=True)
@@ -55,9 +62,9 @@ class Body:
         self._shared: set[Buffer] = set()
         self._known: dict[Any, str] = {}
         self._packs: dict[Expr, tuple[Index, int, int]] = {}  # a load's start, length and place
-        # By the C of an element: the variable that holds it, and its word and its place in that.
-        self._holders: dict[str, str] = {}
-        self._in_words: dict[str, tuple[str, int]] = {}
+        self._in_words: dict[
+            str, tuple[str, int]
+        ] = {}  # by an element's C: its word, and its place
         self._depth, self._count = 1, 0
 
     def line(self, text: str) -> None:
@@ -109,21 +116,6 @@ class Body:
         self.values([node for node in nodes if node.op == "load" and node not in late])
         self.line("__syncwarp();")  # Without it, the assembler would put them off again.
 
-    def alias(self, loads: Sequence[Expr], fetched: Sequence[Expr]) -> None:
-        """Say that these loads give what those did, which an earlier turn of a loop made."""
-        for node, earlier in zip(loads, fetched, strict=True):
-            assert node.attr is earlier.attr
-            self._known[node] = self._known[earlier]
-
-    def fetch_again(self, loads: Sequence[Expr], condition: str) -> None:
-        """Load into the same registers, now that the C variables in the indices have moved on."""
-        old = [self._holders.get(each, each) for each in self.values(loads)]
-        with self.block(f"if ({condition})"):
-            self._known = {}
-            new = [self._holders.get(each, each) for each in self.values(loads)]
-            for name, value in dict(zip(old, new, strict=True)).items():
-                self.line(f"{name} = {value};")
-
     def pairs(self, numbers: Sequence[Expr]) -> list[str]:
         """16-bit floats, two to a word. One instruction rounds two."""
         if all(each.op == "cast" for each in numbers):
@@ -166,8 +158,13 @@ class Body:
                 message = node.attr.message.replace("{value} ", "").replace("{value}", "")
                 self.line(f"if (!{args[1]}) fail({json.dumps(message)});")
                 text = f"{args[1]} ? {args[0]} : 0"
-            case "cast" if _widens_a_byte(node) and args[0] in self._in_words:
-                text = from_byte(*self._in_words[args[0]], node.args[0].dtype)
+            case "cast" if _widens_a_byte(node) and (byte := self._byte_behind(node)):
+                text = from_byte(*byte, node.args[0].dtype)
+            case "cast" if _widens_a_bfloat16(node) and args[0] in self._in_words:
+                word, is_high = self._in_words[args[0]]
+                text = f"__uint_as_float({word} {'& 0xFFFF0000' if is_high else '<< 16'})"
+            case "sub" if _centres_a_byte(node) and (byte := self._byte_behind(node.args[0])):
+                text = from_byte(*byte, node.args[0].args[0].dtype, node.args[1].number)
             case "and" | "shr" if _takes_bits_of_a_byte(node) and args[0] in self._in_words:
                 return self._bits_of_a_byte(node, *self._in_words[args[0]])
             case "cast":
@@ -179,6 +176,9 @@ class Body:
             case _:
                 text = operate(node.op, node.args[0].dtype, *args)
         return self.declare(C_TYPE[node.dtype], text)
+
+    def _byte_behind(self, cast: Expr) -> tuple[str, int] | None:
+        return self._in_words.get(self._known.get(cast.args[0], ""))
 
     def _bits_of_a_byte(self, node: Expr, word: str, place: int) -> str:
         """Packed weights come apart four bytes at a time."""
@@ -202,13 +202,8 @@ class Body:
         pack = self.let(f"Pack<{stored_as(node.dtype)}, {length}>", f"{function}({arguments})")
         element, size = f"{pack}.at[{place}]", node.dtype.size
         if size < 4 <= length * size:
-            word, place = f"{pack}.words[{place * size // 4}]", place % (4 // size)
-            if node.attr in self.read_once:  # or a loop would hold each byte in its own register
-                element = f"{stored_as(node.dtype)}({word} >> {8 * size * place})"
-            self._in_words[element] = word, place
-        element = f"bool({element})" if node.dtype is DType.bool else element
-        self._holders[element] = pack
-        return element
+            self._in_words[element] = f"{pack}.words[{place * size // 4}]", place % (4 // size)
+        return f"bool({element})" if node.dtype is DType.bool else element
 
     def address(self, buffer: Buffer, index: Index) -> str:
         self.values(values_in(index))
@@ -236,7 +231,9 @@ class Body:
                 name, index = self._address(buffer, base + start)
                 row = ", ".join(values[start + place] for place in range(length))
                 many = "store_shared" if buffer in self._shared else "store"
-                store = f"{many}({name} + {index}, {row})" if length > 1 else f"{name}[{index}] = {row}"
+                store = (
+                    f"{many}({name} + {index}, {row})" if length > 1 else f"{name}[{index}] = {row}"
+                )
                 self.line(f"{condition}{store};")
 
     def _plan_packs(self, loads: Iterable[Expr]) -> None:
@@ -287,8 +284,10 @@ class Body:
 
     def _atom(self, atom: Atom) -> str:
         signed, unsigned = f"i{self._bits}", f"u{self._bits}"
-        if atom.kind in ("axis", "symbol"):
-            return atom.args[0] if atom.kind == "axis" else self._names[atom]
+        if atom.kind == "symbol":
+            return self._names[atom]
+        if atom.kind == "axis":  # Its variable may be narrower, or unsigned.
+            return atom.args[0] if self._bits == 32 else f"{signed}({atom.args[0]})"
         if atom.kind == "value":
             return self.let(signed, self._known[atom.args[0]])
         left, right = map(self.index, atom.args)
@@ -305,6 +304,16 @@ class Body:
 
 def _widens_a_byte(cast: Expr) -> bool:
     return cast.dtype is DType.float32 and cast.args[0].dtype in (DType.int8, DType.uint8)
+
+
+def _widens_a_bfloat16(cast: Expr) -> bool:
+    return cast.dtype is DType.float32 and cast.args[0].dtype is DType.bfloat16
+
+
+def _centres_a_byte(difference: Expr) -> bool:
+    value, centre = difference.args
+    is_whole = centre.op == "const" and centre.number in range(-128, 256)
+    return is_whole and value.op == "cast" and _widens_a_byte(value)
 
 
 def _takes_bits_of_a_byte(node: Expr) -> bool:

@@ -143,7 +143,9 @@ INLINE void mix(float (&sums)[N][4], const float (&weights)[K][4], const u8* oth
 """
 
 
-def definitions(multiplier: Multiplier, dtype: DType, positions: int, widths: Collection[int]) -> str:
+def definitions(
+    multiplier: Multiplier, dtype: DType, positions: int, widths: Collection[int]
+) -> str:
     """The C of `place`, `scores` and `mix`, for tiles of so many positions and features."""
     if multiplier is Multiplier.PLAIN:
         return _PLACE + _PLAIN
@@ -160,7 +162,10 @@ def _wgmma(dtype: DType, columns: int, is_from_registers: bool) -> str:
     sums = ", ".join(f"%{n}" for n in range(count))
     bound = ", ".join(f'"+f"(sums[{n // 4}][{n % 4}])' for n in range(count))
     if is_from_registers:
-        parameters, inputs = "uint4 a, u64 b", '"r"(1), "l"(b), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)'
+        parameters, inputs = (
+            "uint4 a, u64 b",
+            '"r"(1), "l"(b), "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w)',
+        )
         a, transposed = "{" + ", ".join(f"%{count + n}" for n in range(2, 6)) + "}", "1"
     else:
         parameters, inputs = "u64 a, u64 b, int adds", '"r"(adds), "l"(b), "l"(a)'

@@ -30,7 +30,6 @@ class Chip:
     arch: int  # 86 for sm_86
     is_ptx: bool  # PTX runs on newer chips too, once the driver has translated it
     cuda_major: int | None  # torch's, which the driver is known to support
-    multiprocessors: int = 64  # a usual number, where no card is there to ask
 
     @property
     def has_warp_groups(self) -> bool:

@@ -59,8 +59,12 @@ def convert(value: str, source: DType, target: DType) -> str:
     return f"{C_TYPE[target]}({value})"
 
 
-def from_byte(word: str, place: int, dtype: DType) -> str:
-    return f"from_byte<{str(dtype.is_signed).lower()}>({word}, {place})"
+def from_byte(word: str, place: int, dtype: DType, less: float = 0) -> str:
+    """A byte of a word as a float. The instruction for that is slower than memory, so the byte goes
+    into the last bits of 2^23."""
+    word, bias = (f"{word} ^ 0x80808080", 128) if dtype.is_signed else (word, 0)
+    bits = f"__byte_perm({word}, 0x4B000000, {0x7540 + place:#x})"
+    return f"(__uint_as_float({bits}) - {(1 << 23) + bias + int(less)}.0f)"
 
 
 def operate(op: str, dtype: DType, *args: str) -> str:

@@ -64,12 +64,6 @@ template <class T, class... Values> INLINE void store_shared(T* to, Values... va
   Packed pack = {{(T)values...}};
   *(typename Packed::Whole*)to = pack.whole;
 }""",
-    "from_byte": """
-// In the low bits of 2^23. The instruction that converts an integer is slower than memory.
-template <bool IS_SIGNED> INLINE float from_byte(u32 word, int place) {
-  const u32 bits = __byte_perm(IS_SIGNED ? word ^ 0x80808080 : word, 0x4B000000, 0x7540 + place);
-  return __uint_as_float(bits) - (IS_SIGNED ? 8388736.0f : 8388608.0f);
-}""",
     "floor_divide": """
 template <class T> INLINE T floor_divide(T a, T b) { return a < 0 ? ~(~a / b) : a / b; }""",
     "fail": """
@@ -177,10 +171,11 @@ INLINE void mma_{dtype}(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0
 }}"""
         for dtype, kind in _SIXTEEN_BITS.items()
     },
-    "sum_of_quad": """
-INLINE float sum_of_quad(float x) {
-  x += __shfl_xor_sync(~0u, x, 1);
-  return x + __shfl_xor_sync(~0u, x, 2);
+    "sum_of": """
+template <int LANES> INLINE float sum_of(float x) {
+  #pragma unroll
+  for (int distance = 1; distance < LANES; distance *= 2) x += __shfl_xor_sync(~0u, x, distance);
+  return x;
 }""",
     "share_of": """
 // 2^x for a softmax, to which a subnormal share is nothing.

@@ -17,7 +17,7 @@ _ROWS, _LENGTH = 64, 2048
 def build_for(arch: str) -> int:
     """Needs no GPU. Returns the number of kernels built."""
     chip = Chip(parse_arch(arch), is_ptx=False, cuda_major=cuda_major())
-    sources = [emit_kernel(kernel, "selftest").quick.source for kernel in _softmaxes()]
+    sources = [emit_kernel(kernel, "selftest", chip).quick.source for kernel in _softmaxes()]
     return len([build(source, chip) for source in sources])
 
 

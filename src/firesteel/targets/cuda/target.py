@@ -89,8 +89,7 @@ class CudaTarget(Target):
     @staticmethod
     def on(device: Device, settings: Settings, build: Build) -> Target:
         chip = chip_for(_arch_of(device.name), settings.cuda_arch)
-        count = torch.cuda.get_device_properties(device.name).multi_processor_count
-        return CudaTarget(torch.device(device.name), replace(chip, multiprocessors=count), build)
+        return CudaTarget(torch.device(device.name), chip, build)
 
     def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
         variants, kinds = emit_kernel(kernel, name, self.chip, is_batch), argument_format(kernel)
@@ -102,7 +101,9 @@ class CudaTarget(Target):
         def function_of(variant: Variant) -> driver.Function:
             is_built = variant is variants.quick
             binary = binaries[0] if is_built else self.build(replace(code, source=variant.source))
-            return driver.load(binary, code.name, variant.threads, variant.shared_bytes, self.device.index)
+            return driver.load(
+                binary, code.name, variant.threads, variant.shared_bytes, self.device.index
+            )
 
         return Launches(variants, code.argument_format, function_of).function()
 

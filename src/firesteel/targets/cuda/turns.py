@@ -62,7 +62,9 @@ class ScanTurns(_Rows):
         length = hint(kernel.inner[0].extent)
         team = min(max(power_above(length / _LANES), WARP), _LARGEST_TEAM)
         is_short = isinstance(kernel.inner[0].extent, int) and length <= 2 * _LANES
-        if is_short or (fastest_axis(kernel) in kernel.outer and kernel.typical_points >= length << 10):
+        if is_short or (
+            fastest_axis(kernel) in kernel.outer and kernel.typical_points >= length << 10
+        ):
             team = 1
         elif team > WARP:
             team = max(team, _THREADS)
