@@ -146,8 +146,7 @@ class Pipeline:
 
 
 def devices_in(graph: Graph) -> Devices:
-    bodies = {node.function for node in graph.nodes if isinstance(node.function, Graph)}
-    metas = leaves([node.meta for part in (graph, *bodies) for node in part.all_nodes])
+    metas = leaves([node.meta for part in graph.parts for node in part.all_nodes])
     names = sorted({meta.device for meta in metas if isinstance(meta, Layout)})
     return {name: TARGETS[name.partition(":")[0]].describe(name) for name in names}
 

@@ -127,6 +127,13 @@ class Graph:
     def all_nodes(self) -> tuple[Node, ...]:
         return (*self.inputs, *self.constants, *self.nodes, self.output)
 
+    @property
+    def parts(self) -> set[Graph]:
+        """Itself, and its blocks and regions at any depth."""
+        blocks = {node.function for node in self.nodes if isinstance(node.function, Graph)}
+        regions = {node.meta.graph for node in self.constants if isinstance(node.meta, Region)}
+        return {self}.union(*(each.parts for each in blocks | regions))
+
     def with_arguments(self, changed: Mapping[Node, tuple[Any, ...]]) -> Graph:
         """A copy in which these nodes have other positional arguments."""
         new = {node: replace(node, users=[]) for node in self.all_nodes}

@@ -61,6 +61,7 @@ def test_it_stores_no_scores(function, randn, device):
 @pytest.mark.parametrize("function", SPELLINGS)
 def test_a_gpu_multiplies_in_16_bits(function, randn):
     inputs = [each.cpu() for each in inputs_of(randn, torch.bfloat16)]
+    inputs[3][..., 0] = True  # Some CPUs' products let a row of NaN leak into the next.
     [program] = interpreted(function, *inputs, device=GPU, atol=5e-2, rtol=2e-2)
     [kernel] = (each for each in program.steps if type(each) is Attention)
     assert {operand.dtype.name for operand in kernel.others} == {"bfloat16"}

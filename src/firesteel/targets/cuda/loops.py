@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from firesteel.ir import scalar
 from firesteel.ir.algebra import Substitution, ceil_divide, floor_divide, modulo
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, axes_of, points_in
+from firesteel.ir.index import Index, axes_of, hint, points_in
 from firesteel.ir.memory import Handle
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import TRUE, Expr, apply, identity, walk, where
@@ -18,6 +18,7 @@ from firesteel.targets.cuda.writer import Writer
 
 # A float32 sum that may take more turns than this adds in float64, so that it never stalls.
 _LONGEST_PLAIN_SUM = 512
+_FEW_BLOCKS = 256  # Their time is that of waiting for one load after another.
 _WHOLE_ROW = Point({}, TRUE)
 
 
@@ -53,7 +54,7 @@ class Loops(Writer):
 
     def write(self) -> None:
         self.body.line("admit_next(), await_inputs();")
-        self.write_sweeps()
+        self.write_sweeps(fetches_ahead=hint(self.blocks) <= _FEW_BLOCKS)
 
     def write_sweeps(self, fetches_ahead: bool = False) -> None:
         """With `fetches_ahead`, a row that takes one turn waits for memory only once."""
@@ -67,9 +68,10 @@ class Loops(Writer):
         body.line(f"const {index_type} team = {team}, member = {member};".format(divisor))
         for axis, lanes in geometry.lanes.items():
             body.assume_multiple(axis.extent, lanes)
-        if fetches_ahead and self.turns == 1:
-            _, writes = self._one_turn([], self.kernel.stores)
-            body.fetch(write.value for write in writes)
+        if fetches_ahead and self.turns == 1 and len(sweep_plan.sweeps) > 1:
+            turns = [self._one_turn(each.reductions, each.stores) for each in sweep_plan.sweeps]
+            terms = [term for partials, _ in turns for term in partials.values()]
+            body.fetch([*terms, *(write.value for _, writes in turns for write in writes)])
         for sweep in sweep_plan.sweeps:
             self._sweep(sweep, index_type)
         writes = [

@@ -33,6 +33,7 @@ WARPS, QUAD, UNIT_ROWS = 8, 4, 8
 MOST_PLAIN_ROWS = 2
 MOST_SHARERS = 4
 LOADS_IN_FLIGHT = 8  # for each thread
+LARGE = 48 << 20  # bytes of wide weights, for which half as many threads have twice the loads
 MOST_WEIGHTS = 128  # that a thread widens in one turn, which bounds the size of the code
 FEWEST_BLOCKS, MANY_BLOCKS = 256, 1024
 LARGEST_SUMS = 24 << 10  # bytes of shared memory
@@ -54,7 +55,7 @@ class Shape:
         return WARP // self.lanes * self.tiles * WARPS // self.sharers
 
 
-def shape_of(part: VectorContraction, chip: Chip) -> Shape:
+def shape_of(part: VectorContraction, chip: Chip, loads_in_flight: int) -> Shape:
     (rows, columns, depth), dots = (hint(each.extent) for each in part.axes), len(part.dots)
     weight = max(part.weights, key=lambda buffer: buffer.typical_bytes, default=None)
     size = weight.dtype.size if weight else part.left.dtype.size
@@ -74,10 +75,13 @@ def shape_of(part: VectorContraction, chip: Chip) -> Shape:
     tiles = math.gcd(columns, tiles)
     while tiles > 1 and 4 * WARPS * dots * rows * WARP // lanes * tiles > LARGEST_SUMS:
         tiles //= 2
-    most = max(min(LOADS_IN_FLIGHT, MOST_WEIGHTS // run) // (dots * tiles), 1)
+    most = max(min(loads_in_flight, MOST_WEIGHTS // run) // (dots * tiles), 1)
     steps, sharers = -(-depth // (run * lanes)), WARPS
     if lanes == WARP:  # As few as need only one turn, unless that leaves the device idle.
         sharers = min(power_above(steps / most), MOST_SHARERS)
+        is_ample = columns * sharers >= 2 * MANY_BLOCKS * WARPS * tiles
+        if part.left.op != "load" and size == 1 and is_ample:  # Each block repeats the prologue.
+            sharers = max(sharers // 2, 1)
         wanted = power_above(FEWEST_BLOCKS * WARPS * tiles / columns)
         sharers = max(sharers, min(wanted, power_above(steps), WARPS))
     steps = -(-steps // sharers)
@@ -94,11 +98,14 @@ def _mean_step(index: Index, along: Atom) -> float:
 class Products(Writer):
     def __init__(self, kernel: VectorContraction, chip: Chip, body: Body) -> None:
         self.body, self.threads, self.counts = body, WARPS * WARP, ()
-        self.parts = [_Part(part, shape_of(part, chip), self) for part in kernel.parts]
+        rows, weights = hint(kernel.row.extent), kernel.weights
+        is_large = sum(each.typical_bytes for each in weights if each.dtype.size > 1) >= LARGE
+        loads = LOADS_IN_FLIGHT * (2 if is_large and rows == 1 else 1)
+        self.parts = [_Part(part, shape_of(part, chip, loads), self) for part in kernel.parts]
         self.blocks = sum(part.blocks for part in self.parts)
         self.shared_bytes = max(part.shared_bytes for part in self.parts)
-        rows = hint(kernel.row.extent)
-        self.resident_blocks = RESIDENT_BLOCKS - (rows > 1) - (rows > UNIT_ROWS)
+        self.resident_blocks = RESIDENT_BLOCKS * LOADS_IN_FLIGHT // loads
+        self.resident_blocks -= (rows > 1) + (rows > UNIT_ROWS)
         body.read_once.update(kernel.weights)
 
     def write(self) -> None:
