@@ -172,10 +172,10 @@ def test_a_symbolic_graph_serves_other_sizes(start):
 
 
 def test_a_guard_that_only_autograd_adds_is_restored(start, monkeypatch):
-    def read_and_assume(module, role):
+    def read_and_assume(module, *more):
         (size,) = (node.meta["val"] for node in module.graph.nodes if node.name == "arg0_1")
         bool(size % 2 == 0)
-        return read_graph(module, role)
+        return read_graph(module, *more)
 
     def captures_and_traces(*sizes):
         monkeypatch.setattr("firesteel.cache.frames.slot._RUN", repr(sizes))  # another process

@@ -28,6 +28,7 @@ from firesteel.capture.reader import read_graph
 from firesteel.compat import patching
 from firesteel.compat.patches import PATCHES, RELEASE, SETTINGS, Scope
 from firesteel.semantics.rules import EagerRule
+from tests.lowered import plain_graphs
 from tests.programs import assert_close, compare, eagerly, empty_cache, leaf, start, switched_off
 
 ROOT = Path(__file__).parents[2]
@@ -268,9 +269,13 @@ def test_torch_alone_keeps_no_record_that_could_be_cached():
 
 
 def test_torch_alone_traces_upsampling_with_a_scatter_for_its_gradient():
-    assert not start(program, strict=True)[1]["library_calls"]
-    with switched_off("upsample_by_repeating"), empty_cache():
-        assert "index_put" in str(start(program, strict=True)[1]["library_calls"])
+    def traced_ops():
+        graphs = plain_graphs(lambda x: F.interpolate(x, scale_factor=2), leaf(1, 4, 3, 3))
+        return str([node.op for graph, _, _ in graphs for node in graph.nodes])
+
+    assert "index_put" not in traced_ops()
+    with switched_off("upsample_by_repeating"):
+        assert "index_put" in traced_ops()
 
 
 @pytest.mark.skipif(RELEASE > (2, 15), reason="it does not")

@@ -143,7 +143,7 @@ def test_fault_that_does_not_come_again_blames_no_op(monkeypatch):
 
     def program(compile):
         failures[:] = [planting.fail]
-        return compile(lambda x: x.tanh().cumsum(0).cos())(torch.randn(4))
+        return compile(lambda x: x.tanh().logcumsumexp(0).cos())(torch.randn(4))
 
     planting.change_loading(monkeypatch, ["tanh"], failing_once)
     report, [warning] = compare(program, faults=["launching"])

@@ -37,7 +37,7 @@ def interrupt():
 
 
 def step(x):
-    return (x.sin() * 2).cumsum(0).tanh()
+    return (x.sin() * 2).logcumsumexp(0).tanh()
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -140,7 +140,7 @@ def test_an_explicit_cast_rounds(randn):
 
 def test_an_op_without_a_rule_is_a_library_call(randn):
     def mixed(x):
-        return torch.fft.rfft(x.t().sin()).abs().cumsum(0).sort().values + 1
+        return torch.fft.rfft(x.t().sin()).abs().logcumsumexp(0).sort().values + 1
 
     report = check(mixed, randn(8, 6), library=None, atol=1e-5, rtol=1e-5)
     assert report["kernels"] == 2
@@ -162,7 +162,7 @@ def test_shared_attention_heads_are_not_copied(randn, device):
         torch.tensor([4], device=device),
     )
     report = check(attend, *inputs, library=None, atol=1e-4, rtol=1e-4)
-    assert device != "cpu" or report["kernels"] == 1  # `values` must change after it has been read
+    assert device != "cpu" or report["kernels"] == 3  # two updates, and `values` before its own
 
 
 def test_a_short_tail_of_every_other_double(randn):

@@ -46,7 +46,7 @@ def test_its_sizes_survive_pickling():
 @pytest.mark.parametrize(
     ("middle", "is_recorded"),
     [
-        (lambda x: x.cumsum(0) + torch.rand_like(x), True),
+        (lambda x: x.logcumsumexp(0) + torch.rand_like(x), True),
         (torch.linalg.inv, False),
         (lambda x: x.index_put([x[0] > 0], x[1]), False),
     ],

@@ -51,7 +51,7 @@ def earlier_read(x, w, barrier):
 def earlier_copy_for_the_library(x, w, barrier):
     early = w.clone()
     barrier()
-    return (early.cumsum(0) + x,)
+    return (early.logcumsumexp(0) + x,)
 
 
 def rows_on_both_sides(x, w, barrier):

@@ -86,9 +86,9 @@ def test_kernels_stay_apart_where_one_needs_all_of_the_other(randn):
 def test_fusion_makes_no_cycle_through_a_library_call(randn):
     def detour(x):
         y = x.exp()
-        return y + y.cumsum(0)
+        return y + y.logcumsumexp(0)
 
-    assert check(detour, randn(30), library=["cumsum"], **CLOSE)["kernels"] == 2
+    assert check(detour, randn(30), library=["logcumsumexp"], **CLOSE)["kernels"] == 2
 
 
 def test_a_long_chain_compiles(randn):
@@ -111,9 +111,9 @@ def test_transposed_operands_and_results(randn, dtype):
 
 def test_a_small_result_is_computed_once(randn):
     def twice(x, angles):
-        return (x * angles.cos()).cumsum(0) * angles.cos()
+        return (x * angles.cos()).logcumsumexp(0) * angles.cos()
 
-    assert check(twice, randn(30, 20), randn(20), library=["cumsum"], **CLOSE)["kernels"] <= 3
+    assert check(twice, randn(30, 20), randn(20), library=["logcumsumexp"], **CLOSE)["kernels"] <= 3
 
 
 @pytest.mark.skipif(

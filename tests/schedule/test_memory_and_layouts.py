@@ -16,24 +16,24 @@ def dumped(tmp_path, monkeypatch):
 
 def test_a_kernel_writes_over_its_dead_input_and_the_rest_is_freed(randn, dumped):
     check(
-        lambda x: x.cumsum(0).tanh().cumsum(1).exp(),
+        lambda x: x.logcumsumexp(0).tanh().logcumsumexp(1).exp(),
         randn(20, 20),
-        library=["cumsum"],
+        library=["logcumsumexp"],
         atol=1e-4,
         rtol=1e-4,
     )
     (launcher,) = dumped("launcher.py")
     assert "ALLOCATE" not in launcher
-    assert launcher.index("del cumsum\n") < launcher.rindex("KERNEL")
+    assert launcher.index("del logcumsumexp\n") < launcher.rindex("KERNEL")
 
 
 def test_repeated_layers_build_once(randn, dumped):
     def layers(x):
         for _ in range(4):
-            x = x.cumsum(0).softmax(1)
+            x = x.logcumsumexp(0).softmax(1)
         return x
 
-    assert check(layers, randn(9, 20), library=["cumsum"])["kernels"] == 4
+    assert check(layers, randn(9, 20), library=["logcumsumexp"])["kernels"] == 4
     assert len(dumped("KERNEL*")) == 1
 
 

@@ -15,6 +15,7 @@ from torch._guards import TracingContext, tracing
 from torch.fx import GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from firesteel.capture.attention import attention_fused
 from firesteel.capture.blocks.autograd import (
     UnusedResult,
     save_for_blocks,
@@ -99,7 +100,7 @@ def _trace(
 
         return disable(compile_graph) if role == "backward" else compile_graph
 
-    with applied(Scope.OWN_AUTOGRAD), eager_gradients():
+    with applied(Scope.OWN_AUTOGRAD), eager_gradients(), attention_fused(module):
         # Dynamo's usual wrapper around this call would import most of Inductor first.
         return aot_module_simplified(
             module,

@@ -26,7 +26,7 @@ class MemoryOrder:
             return MemoryOrder()
         if value.is_nested or free_unbacked_symbols(value):
             return MemoryOrder()
-        sizes, strides = list(map(_hint, value.shape)), list(map(_hint, value.stride()))
+        sizes, strides = list(map(hint_of, value.shape)), list(map(hint_of, value.stride()))
         dims = [dim for dim, size in enumerate(sizes) if size > 1]
         order = sorted(dims, key=lambda dim: -strides[dim])
         packed = [
@@ -47,14 +47,14 @@ def repeats(value: object) -> bool:
     """Whether two elements may lie at one address, at the first call."""
     reach = 0
     for dim in reversed(MemoryOrder.of(value).order):
-        size, stride = _hint(value.size(dim)), _hint(value.stride(dim))  # type: ignore[attr-defined]
+        size, stride = hint_of(value.size(dim)), hint_of(value.stride(dim))  # type: ignore[attr-defined]
         if stride <= reach:
             return True
         reach += (size - 1) * stride
     return False
 
 
-def _hint(size: int | torch.SymInt) -> int:
+def hint_of(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else size.node.hint
 
 

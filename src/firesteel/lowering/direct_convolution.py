@@ -32,7 +32,7 @@ class Spacing:
 def spacing_of(site: Site, x: View, *settings: Sequence[int] | Index) -> Spacing | None:
     """None for a convolution that is not a plain, two-dimensional one for our own kernels."""
     *spacings, is_transposed, _output_padding, groups = settings
-    if x.rank != 4 or is_transposed or groups != 1 or not is_ours(site, x.dtype):
+    if x.rank != 4 or is_transposed or groups != 1 or not is_ours(site.device, x.dtype):
         return None
     pairs = [list(each) * (2 // len(each)) for each in spacings]  # type: ignore[arg-type]
     return Spacing(*pairs) if all(type(n) is int for pair in pairs for n in pair) else None

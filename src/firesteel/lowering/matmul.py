@@ -39,7 +39,7 @@ def _product(site: Site, a: View, b: View) -> Expr:
     space, last = site.space([*site.out.sizes, depth]), a.rank
     a_dims, b_dims = [*range(last - 1), last], [*range(last - 2), last, last - 1]
     m, n, k = hint(rows), hint(b.sizes[-1]), hint(depth)
-    is_generated = not batch and is_ours(site, a.dtype)
+    is_generated = not batch and is_ours(site.device, a.dtype)
     has_a_vector = 1 in (rows, b.sizes[-1]) and m * n * k >= SMALLEST_MATRIX_FOR_A_VECTOR
     if (depth == 1 and a.dtype.is_float) or (has_a_vector and is_generated):
         return space.sum(space.read(a, dims=a_dims) * space.read(b, dims=b_dims), [last])

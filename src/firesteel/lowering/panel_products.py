@@ -6,6 +6,7 @@ nothing packed outlives a call and nothing goes stale.
 
 from collections.abc import Sequence
 
+from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.kinds import contraction
 from firesteel.ir.kinds.contraction import PanelContraction
@@ -20,12 +21,12 @@ ROWS_FOR_A_THREAD, COLUMNS_FOR_A_THREAD = 96, 64
 FEWEST_LANES = 8
 
 
-def is_ours(site: Site, dtype: DType) -> bool:
+def is_ours(device: Device, dtype: DType) -> bool:
     """Whether this chip's library has no special unit for the type, which we could not match."""
-    if site.device.kind != "cpu" or site.device.lanes < FEWEST_LANES:
+    if device.kind != "cpu" or device.lanes < FEWEST_LANES:
         return False
     if dtype in (DType.bfloat16, DType.float16):
-        return DType.bfloat16 not in site.device.matrix_units
+        return DType.bfloat16 not in device.matrix_units
     return dtype is DType.float32
 
 

@@ -100,7 +100,7 @@ def test_a_cache_that_is_written_in_place():
         return [inferred(compiled, sample(1), slots, torch.tensor([n])) for n in range(3)], slots
 
     report = reuses(program, [DEPTH])
-    assert report["library_calls"]["aten.index_copy.default"] == DEPTH
+    assert "aten.index_copy.default" not in report["library_calls"]
 
 
 def test_a_cache_that_is_a_list_of_tensors():

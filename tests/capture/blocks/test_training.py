@@ -221,7 +221,7 @@ def test_gradients_that_are_passed_straight_on_stay_apart():
 def test_a_gradient_of_another_layout():
     class Turning(Stack):
         def forward(self, x):
-            return super().forward(x).t().contiguous().cumsum(0)
+            return super().forward(x).t().contiguous().logcumsumexp(0)
 
     reuses(training(stack=Turning), [DEPTH])
 

@@ -72,7 +72,7 @@ def random_case(seed, randn, device):
         (key_batch, groups, keys, value_width),
     ]
     sees, score_mod = masks(rng, device)[seed % 5], rng.choice(score_mods(randn))
-    blocks = rng.choice([128, 128, 32, (64, 256)])
+    blocks = rng.choice([128, 32, (64, 256), 50])
     mask = sees and create_block_mask(sees, *shapes[0][:3], keys, device, BLOCK_SIZE=blocks)
     grad = seed % 2 == 0
     inputs = [laid_out(rng, randn, each, TYPES[seed % 3], grad) for each in shapes]

@@ -9,5 +9,5 @@ def strictly(function, **options):
 
 def layers(x, w):
     for _ in range(3):
-        x = (x @ w / 4).tanh().cumsum(-1)
+        x = (x @ w / 4).tanh().logcumsumexp(-1)
     return x

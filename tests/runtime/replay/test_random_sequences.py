@@ -17,7 +17,7 @@ def model(x, first, second, total):
     hidden = F.layer_norm(F.gelu(x @ first), [WIDTH])
     total.mul_(0.5).add_(hidden.detach().mean(0))
     hidden = F.dropout(hidden, 0.25) if x.is_cuda else hidden
-    return (hidden.cumsum(0) @ second).tanh() + x, hidden.sum(0)
+    return (hidden.logcumsumexp(0) @ second).tanh() + x, hidden.sum(0)
 
 
 @contextmanager

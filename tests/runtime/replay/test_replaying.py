@@ -292,7 +292,7 @@ def test_a_dispatch_mode_sees_the_library_calls_of_a_backward_pass(randn, replay
     replays.clear()
     with Counter():
         loss.backward()
-    assert torch.ops.aten.cumsum.default in seen and not replays
+    assert torch.ops.aten.logcumsumexp.default in seen and not replays
 
 
 def test_many_threads_replay_one_recording(randn, replays):

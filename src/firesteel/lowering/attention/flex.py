@@ -23,7 +23,7 @@ from firesteel.lowering.space import Site, number
 
 rules = Rules()
 
-_NO_MASK = 1 << 30  # the size of the one block that torch makes up in place of a mask
+NO_MASK = 1 << 30  # the size of the one block that torch makes up in place of a mask
 _SMALLEST_TILE = 16
 _FEW_QUERIES = 16
 
@@ -41,7 +41,9 @@ class _BlockMask:
 
     @property
     def hides_blocks(self) -> bool:
-        return self.sizes != (_NO_MASK, _NO_MASK)
+        """Blocks that tiles do not divide are of no use. The mask's function then decides alone."""
+        is_tiled = all(isinstance(size, int) and size % _SMALLEST_TILE == 0 for size in self.sizes)
+        return is_tiled and self.sizes != (NO_MASK, NO_MASK)
 
 
 @dataclass(frozen=True)
@@ -71,8 +73,6 @@ class _Call:
     def _lists(self, is_finite: View | None, is_by_key: bool) -> Lists:
         site, mask, shape = self.site, self.mask, self.shape
         rows, positions = mask.sizes[:: -1 if is_by_key else 1]
-        if not all(isinstance(size, int) and size % _SMALLEST_TILE == 0 for size in mask.sizes):
-            raise Unsupported(f"the size of its blocks is no multiple of {_SMALLEST_TILE}")
         assert isinstance(rows, int) and isinstance(positions, int)
         tables = mask.by_key if is_by_key else mask.by_query
         blocks = ceil_divide(shape.queries if is_by_key else shape.keys, positions)

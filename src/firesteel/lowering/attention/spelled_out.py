@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from firesteel.ir.algebra import dense_strides, unravel
+from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, axis, hint, product
 from firesteel.ir.memory import View
@@ -105,7 +106,7 @@ def lower(
     dtype, factor = query.dtype, 1.0
     if narrow := _before_widening(site, views, steps):
         operands, dtype, factor = narrow
-    if not _pays(site, shape, dtype) or not any(scores.buffer in step.writes for step in steps):
+    if not pays(site.device, shape, dtype) or not any(scores.buffer in step.writes for step in steps):
         raise Unsupported
     stages, options = Stages(steps, {scores.buffer}), found.scores.kwargs
 
@@ -146,13 +147,13 @@ def _as_heads(x: View) -> View:
     return x if x.rank == 4 else _as_heads(x.unsqueeze(0))
 
 
-def _pays(site: Site, shape: kernels.Shape, dtype: DType) -> bool:
+def pays(device: Device, shape: kernels.Shape, dtype: DType) -> bool:
     heads, queries, keys = map(hint, (shape.heads, shape.queries, shape.keys))
     if keys < FEWEST_KEYS:
         return False
-    if site.device.kind == "cpu":
-        return queries >= FEWEST_QUERIES and is_ours(site, dtype)
-    has_units = dtype in site.device.matrix_units and DType.bfloat16 in site.device.matrix_units
+    if device.kind == "cpu":
+        return queries >= FEWEST_QUERIES and is_ours(device, dtype)
+    has_units = dtype in device.matrix_units and DType.bfloat16 in device.matrix_units
     return has_units or queries < FEWEST_QUERIES or 4 * heads * queries * keys >= LARGE_SCORES
 
 
