@@ -12,6 +12,7 @@ from tests.references import check_by_float64
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(attention, "FEWEST_SCORES", 0)
+    monkeypatch.setattr(attention, "pays", lambda *_: True)
 
 
 def masked(q, k, v, mask):

@@ -36,4 +36,6 @@ def test_the_bodies_are_compiled(function, dynamic, randn):
 def test_gradients_go_through_a_branch(randn):
     x, y = randn(5, 8, grad=True), randn(8, grad=True)
     results = [f(x, y) for f in (firesteel.compile(branching, strict=True), branching)]
-    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), (x, y)) for each in results))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.square().sum(), (x, y)) for each in results)
+    )

@@ -95,7 +95,7 @@ def _is_taken(query: Tensor, value: Tensor, dtype: torch.dtype, others: Sequence
     device = TARGETS[query.device.type].describe(str(query.device))
     if name not in DType.__members__ or kernels.obstacle(device, DType[name], shape):
         return False
-    return heads * queries * keys >= FEWEST_SCORES and pays(device, shape, DType[name])
+    return heads * queries * keys >= FEWEST_SCORES and pays(device, shape, DType[name], True)
 
 
 def _in_math(node: Node) -> Call | None:
@@ -110,7 +110,11 @@ def _in_math(node: Node) -> Call | None:
     is_alike = all(_are_equal(batches[0], each) for each in batches) and _are_equal(
         key.shape[:-1], value.shape[:-1]
     )
-    if not is_alike or not _is_plain(key) or {query.dtype, key.dtype, value.dtype} != {example_of(node).dtype}:
+    if (
+        not is_alike
+        or not _is_plain(key)
+        or {query.dtype, key.dtype, value.dtype} != {example_of(node).dtype}
+    ):
         return None
     if not _is_taken(query, value, query.dtype, [examples.get("attn_mask")]):
         return None
@@ -126,7 +130,9 @@ def _scaled_dot_product(
 ) -> Tensor:
     def modify(score: Tensor, row: Tensor, position: Tensor, *elements: Tensor) -> Tensor:
         for each in elements:
-            score = score + (torch.where(each, 0.0, -math.inf) if each.dtype is torch.bool else each)
+            score = score + (
+                torch.where(each, 0.0, -math.inf) if each.dtype is torch.bool else each
+            )
         return score + torch.where(row >= position, 0.0, -math.inf) if is_causal else score
 
     scale = query.size(-1) ** -0.5 if scale is None else scale
@@ -176,7 +182,9 @@ def _spelled_out(mixing: Node) -> Call | None:
     shape, dim = example_of(node).shape, node.args[1] if node.args[1:] else node.kwargs.get("dim")
     if dim not in (-1, len(shape) - 1) or not (nodes := _way_from_scores(node.args[0], shape)):
         return None
-    operands = {each: None for step in nodes[1:] for each in step.all_input_nodes if each not in nodes}
+    operands = {
+        each: None for step in nodes[1:] for each in step.all_input_nodes if each not in nodes
+    }
     sources: Any = (*nodes[0].args, mixing.args[1])
     query, keys, value = map(example_of, sources)
     others = list(map(example_of, operands))
@@ -242,5 +250,7 @@ def _attend(
     lists = count, torch.zeros_like(count).unsqueeze(0), None, None
     mask = BlockMask((1, 1), *lists, *lists, (NO_MASK, NO_MASK), noop_mask).as_tuple()
     options = {"OUTPUT_LOGSUMEXP": True}
-    output, log_total, _ = flex_attention(query, key, value, score_mod, mask, scale, options, captured)
+    output, log_total, _ = flex_attention(
+        query, key, value, score_mod, mask, scale, options, captured
+    )
     return output.contiguous().view(*leading, -1), log_total.view(leading)

@@ -68,10 +68,10 @@ class Builder:
         assert isinstance(call, Call)
         self.steps.append(replace(call, has_effects=True, is_barrier=True))
 
-    def host(self, name: str, source: str, *args: Any) -> Handle:
+    def host(self, name: str, source: str, *args: Any, has_effects: bool = False) -> Handle:
         result = self.fresh(name)
         handle = Handle(result, result)
-        self.steps.append(Call(Source(source), args, {}, handle))
+        self.steps.append(Call(Source(source), args, {}, handle, has_effects=has_effects))
         return handle
 
 

@@ -19,6 +19,7 @@ from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site, Space, number, widen
 
 MOST_TURNS = 32  # for a GPU's thread, unless there are as many threads as the device has
+MANY_COPIES, WIDE_ROW = 1 << 17, 1024  # elements
 _JOINS = {
     "add": "add",
     "sum": "add",
@@ -51,6 +52,11 @@ class Writes:
         is_busy = hint(points_in(outer)) >= device.threads
         if device.kind == "cuda" and not is_busy and not at_most(points_in(turns), MOST_TURNS):
             raise Unsupported
+        is_large = (
+            hint(points_in(space.axes())) >= MANY_COPIES and hint(points_in(outer)) < WIDE_ROW
+        )
+        if turns and not self.join and is_large:
+            raise Unsupported  # The library shares such copies among threads, and lets them race.
         if self.join and (self.value.dtype.is_narrow or self.value.dtype is DType.bool):
             raise Unsupported  # Eager's own kernels differ in where they round.
 

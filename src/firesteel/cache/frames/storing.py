@@ -1,5 +1,6 @@
 """Pickles what Dynamo made of a frame: bytecode, guards, and the globals that it calls."""
 
+import dataclasses
 import io
 import marshal
 import re
@@ -16,6 +17,8 @@ from firesteel.cache import pickling
 from firesteel.cache.frames import guards
 from firesteel.cache.frames.description import Describer
 from firesteel.cache.uncacheable import Uncacheable
+
+_GUARDED_WHEN_MADE = ("ImportSource", "TorchSource")  # which takes a trace that is under way
 
 # These two give, for a value that only a higher layer knows, plain data; and the value back.
 StandIn = Callable[[Any], Any]
@@ -88,6 +91,10 @@ class Loader(pickling.Unpickler):
         return self._restored[number]
 
 
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
 class _Pickler(pickling.Pickler):
     def __init__(
         self,
@@ -125,4 +132,7 @@ class _Pickler(pickling.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is DefaultsSource:  # Torch 2.11 cannot load its own pickle of one.
             return DefaultsSource, (value.base, value.idx_key, value.is_kw)
+        if type(value).__name__ in _GUARDED_WHEN_MADE:  # That guard is stored with the others.
+            state = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+            return _blank, (type(value),), state
         return guards.reduced(value) if type(value) is Guard else super().reducer_override(value)

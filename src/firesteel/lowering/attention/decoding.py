@@ -6,7 +6,7 @@ from typing import Any
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import Expr, apply, argument, cast
+from firesteel.ir.scalar import Expr, apply
 from firesteel.lowering.attention import kernels
 from firesteel.lowering.attention.kernels import Pair, Scoring
 from firesteel.lowering.builder import Unsupported
@@ -16,7 +16,6 @@ from firesteel.lowering.space import Site, number, widen
 rules = Rules()
 
 MOST_QUERIES = 16
-_ONE_IF_EQUAL = "1.0 if {0} == {1} else torch._check(False, lambda: 'the lengths of keys differ')"
 
 
 @rules.lowers("_scaled_dot_product_flash_attention")
@@ -36,10 +35,8 @@ def _attend(
     shape, operands = kernels.of_views(site, query, key, value)
     usual = apply("rsqrt", number(shape.width, DType.float32))
     factor = usual if scale is None else number(scale, DType.float32)
-    for other in (value.sizes[2], bias.sizes[-1] if bias else 1):
-        if other not in (shape.keys, 1):  # Tracing need not know that they are equal.
-            one = site.builder.host("one", _ONE_IF_EQUAL, shape.keys, other)
-            factor *= cast(argument(one, DType.float64), DType.float32)
+    if bias is not None and bias.sizes[-1] != 1:
+        kernels.require_equal(site, bias.sizes[-1:], [shape.keys])
 
     def logit(score: Expr, pair: Pair) -> Expr:
         if bias is None:

@@ -101,6 +101,7 @@ class _Call:
         flags, every = site.temporary(DType.bool, (shape.key_batch, shape.groups)).whole, TRUE
         for x in tensors:
             x = x.unflatten(1, shape.groups, floor_divide(x.sizes[1], shape.groups))
+            x = x if shape.key_batch == 1 else x.narrow(0, 0, shape.batch)  # by the same symbol
             space = site.space(x.sizes)
             dims = [*[0] * (shape.key_batch == 1), *range(2, x.rank)]
             every &= space.reduce("all", abs(space.read(x)) < math.inf, dims)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from firesteel.ir.algebra import at_most, ceil_divide, exact_quotient, floor_divide
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, Index, axis
+from firesteel.ir.index import Atom, Index, axis, hint
 from firesteel.ir.kinds.attention import Attention, Blocking, Blocks, listed, mix, softmax_parts
 from firesteel.ir.kinds.contraction import dot
 from firesteel.ir.memory import View
@@ -20,6 +20,7 @@ from firesteel.lowering.space import Site
 TYPES = (DType.bfloat16, DType.float16, DType.float32)
 WIDEST = 256  # features: a row's sums stay in registers
 DENSE = Blocking(rows=1 << 30, positions=64, last_rows_are_heaviest=False)
+_CHECK_OF_SIZES = "{0} == {1} or torch._check(False, lambda: 'the sizes in attention differ')"
 LOG2_E = math.log2(math.e)
 
 
@@ -47,8 +48,7 @@ class Operands:
     value: Callable[[Sequence[Index]], Expr]
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     batch: Index
     heads: Index
     queries: Index
@@ -108,8 +108,8 @@ def obstacle(device: Device, dtype: DType, shape: Shape) -> str | None:
         return "the size of its heads is not fixed"
     if device.kind == "cuda" and not all(at_most(width, widest) for width in widths):
         return f"its heads have more than {widest} features"
-    if exact_quotient(shape.heads, shape.groups) is None or shape.key_batch not in (1, shape.batch):
-        return "its keys are not known to broadcast over its queries"
+    if exact_quotient(shape.heads, shape.groups) is None:
+        return "the heads of its keys are not known to divide those of its queries"
     if 0 in (shape.batch, shape.heads, shape.queries, shape.keys):
         return "it is empty"
     return None
@@ -118,13 +118,23 @@ def obstacle(device: Device, dtype: DType, shape: Shape) -> str | None:
 def of_views(site: Site, query: View, key: View, value: View) -> tuple[Shape, Operands]:
     if not query.dtype is key.dtype is value.dtype:
         raise Unsupported("its queries, keys and values have different types")
-    shape = Shape(*query.sizes, *key.sizes[:3], value.sizes[3])  # type: ignore[call-arg]
-    if (key.sizes[3], value.sizes[:2]) != (shape.width, key.sizes[:2]):
-        raise Unsupported("its keys and values have different heads")
+    key_batch = 1 if key.sizes[0] == 1 else query.sizes[0]
+    shape = Shape(*query.sizes, key_batch, *key.sizes[1:3], value.sizes[3])  # type: ignore[call-arg]
+    require_equal(site, key.sizes, (*shape[4:7], shape.width))
+    require_equal(site, value.sizes, shape[4:])
     if reason := obstacle(site.device, query.dtype, shape):
         raise Unsupported(reason)
     readers = (lambda at, x=x: site.load(x, at) for x in (query, key, value))
     return shape, Operands(*readers)
+
+
+def require_equal(site: Site, sizes: Sequence[Index], wanted: Sequence[Index]) -> None:
+    """Tracing need not know that two symbols are equal. The host then checks it at each call."""
+    pairs = [(left, right) for left, right in zip(sizes, wanted, strict=True) if left != right]
+    if any(hint(left) != hint(right) for left, right in pairs):
+        raise Unsupported("the sizes of its queries, keys and values differ")
+    for pair in pairs:
+        site.builder.host("equal", _CHECK_OF_SIZES, *pair, has_effects=True)
 
 
 def _at(each: Atom) -> Index:

@@ -25,8 +25,8 @@ from firesteel.lowering.regions import Stages, pointwise_definition
 from firesteel.lowering.space import Site, number, widen
 
 FEWEST_KEYS, FEWEST_QUERIES = 32, 16
-# Bytes of scores. In float32 a GPU's library multiplies faster than we do, which counts below this.
-LARGE_SCORES = 64 << 20
+WIDEST_FOR_A_CPU = 128
+LARGE_SCORES = 64 << 20  # bytes
 _PRODUCTS = ("mm", "bmm", "baddbmm")
 _SOFTMAXES = ("_softmax", "_safe_softmax")
 _COPIES = frozenset(
@@ -106,7 +106,9 @@ def lower(
     dtype, factor = query.dtype, 1.0
     if narrow := _before_widening(site, views, steps):
         operands, dtype, factor = narrow
-    if not pays(site.device, shape, dtype) or not any(scores.buffer in step.writes for step in steps):
+    if not pays(site.device, shape, dtype) or not any(
+        scores.buffer in step.writes for step in steps
+    ):
         raise Unsupported
     stages, options = Stages(steps, {scores.buffer}), found.scores.kwargs
 
@@ -147,14 +149,18 @@ def _as_heads(x: View) -> View:
     return x if x.rank == 4 else _as_heads(x.unsqueeze(0))
 
 
-def pays(device: Device, shape: kernels.Shape, dtype: DType) -> bool:
+def pays(device: Device, shape: kernels.Shape, dtype: DType, trains: bool = False) -> bool:
+    """Whether the kernel is faster than the library's products, or saves much memory."""
     heads, queries, keys = map(hint, (shape.heads, shape.queries, shape.keys))
+    if 4 * heads * queries * keys >= LARGE_SCORES:
+        return True
     if keys < FEWEST_KEYS:
         return False
     if device.kind == "cpu":
-        return queries >= FEWEST_QUERIES and is_ours(device, dtype)
+        is_narrow = hint(shape.width) <= WIDEST_FOR_A_CPU
+        return queries >= FEWEST_QUERIES and is_narrow and is_ours(device, dtype) and not trains
     has_units = dtype in device.matrix_units and DType.bfloat16 in device.matrix_units
-    return has_units or queries < FEWEST_QUERIES or 4 * heads * queries * keys >= LARGE_SCORES
+    return has_units or queries < FEWEST_QUERIES
 
 
 def _before_widening(

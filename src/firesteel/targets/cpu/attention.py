@@ -7,7 +7,7 @@ sums when that grows.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -15,6 +15,7 @@ from firesteel.ir.algebra import Substitution, ceil_divide
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, axes_of, axis, hint, points_in, single_atom, symbol
 from firesteel.ir.kinds.attention import Attention, features_of
+from firesteel.ir.kinds.contraction import sum_of_products
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import TRUE, Expr, cast, load, replaced, rewrite
@@ -28,13 +29,16 @@ from firesteel.targets.cpu.operations import ignoring_nan
 from firesteel.targets.cpu.plan import Sharing
 from firesteel.targets.cpu.point import Point
 from firesteel.targets.cpu.pointwise import Pointwise
+from firesteel.targets.cpu.reduction import Reduction
 
 BLOCK_ROWS, TILE_POSITIONS = 128, 128
 CACHE_LINE = 16  # floats, by which rows are spaced apart so that they do not share cache sets
 
 # The sizes that the code of an item is written in.
 _TOP, _PANEL, _FIRST = (symbol(name, 0, 0) for name in ("top", "panel", "first"))
-_HEIGHT, _LENGTH = symbol("height", 1, 16), symbol("length", 1, TILE_POSITIONS)
+_HEIGHT = symbol("height", 1, 16)  # of a panel
+_LENGTH = Atom.intern("symbol", "length", (1, TILE_POSITIONS), TILE_POSITIONS).index  # of a tile
+_LANE, _POSITION = axis(100, _HEIGHT), axis(101, _LENGTH)  # numbered past the kernel's own
 
 
 def _scratch(name: str, size: int, dtype: DType = DType.float32) -> Buffer:
@@ -50,6 +54,7 @@ class Tiles:
     def __init__(self, kernel: Attention, lanes: int, threads: int) -> None:
         self.kernel, self.lanes, self.width = kernel, lanes, lanes * panel_vectors(lanes)
         self.dots, self.mixes = kernel.find("dot"), kernel.find("mix")
+        self.pair = {kernel.row: _TOP + _LANE.index, kernel.position: _FIRST + _POSITION.index}
         rows = math.gcd(BLOCK_ROWS, kernel.blocking.rows if kernel.has_lists_by_row else 0)
         while rows > self.width and hint(points_in(kernel.outer)) < 2 * threads * rows:
             rows //= 2
@@ -109,10 +114,10 @@ class Tiles:
         with self._panels(point) as panel:
             for each, buffer in self.own.items():
                 features = features_of(each)
-                place = self._in_panel(features, features.index, self._lane.index)
-                self._run(
-                    panel, [Store(buffer, place, cast(each.args[0], DType.float32))], features
-                )
+                place = self._in_panel(features, features.index, _LANE.index)
+                place = features.index if kernel.row.extent == 1 else place
+                store = Store(buffer, place, cast(each.args[0], DType.float32))
+                self._for_each_row(panel, store, features)
         for buffer in (*self.mixed.values(), self.total):
             point.clear(buffer)
         with function.loop(0, hint(self.peak.sizes[0]), self.lanes) as lane:
@@ -123,14 +128,6 @@ class Tiles:
         with self._panels(point) as panel:
             self._finish(panel)
 
-    @property
-    def _lane(self) -> Atom:
-        return axis(self.kernel.row.args[0], _HEIGHT)
-
-    @property
-    def _row(self) -> Substitution:
-        return Substitution({self.kernel.row: _TOP + self._lane.index})
-
     @contextmanager
     def _panels(self, point: Point) -> Iterator[Point]:
         function = point.invocation.function
@@ -139,19 +136,19 @@ class Tiles:
             number = function.binary("udiv", top - self.top, self.width)
             yield _bound(point, {_TOP: top, _HEIGHT: height, _PANEL: number})
 
-    def _run(self, point: Point, stores: Sequence[Store], *more: Atom) -> None:
-        """A pointwise kernel over a panel's rows, and these axes."""
-        kernel = Kernel((self._lane, *more), (), tuple(stores), ()).rewritten(self._row)
+    def _for_each_row(self, panel: Point, store: Store, *more: Atom) -> None:
+        kernel = Kernel((_LANE, *more), (), (store,), ())
         if self.kernel.row.extent == 1:  # No index of the tensors has that axis.
-            kernel = kernel.over(more, (), {self._lane: 0})
-        self._pointwise(point, kernel)
+            kernel = kernel.over(more, (), {_LANE: 0})
+        self._loops(panel, kernel)
 
-    def _pointwise(self, point: Point, kernel: Kernel) -> None:
+    def _loops(self, point: Point, kernel: Kernel) -> None:
         """The axes that have a value here are symbols to it, so that it may renumber its own."""
         bound = {a: symbol(f"at_{a}", 0, 0) for a in point.atoms if a.kind == "axis"}
         point = _bound(point, {size: point.atoms[each] for each, size in bound.items()})
         point = replace(point, atoms={a: v for a, v in point.atoms.items() if a not in bound})
-        Pointwise(normalise(kernel.rewritten(Substitution(bound))), self.lanes).emit(point, {})
+        kernel = normalise(kernel.rewritten(Substitution({**bound, **self.pair})))
+        (Reduction if kernel.inner else Pointwise)(kernel, self.lanes).emit(point, {})
 
     def _visit(self, point: Point) -> None:
         kernel, function = self.kernel, point.invocation.function
@@ -174,30 +171,45 @@ class Tiles:
                 self._tile(_bound(point, {_FIRST: first, _LENGTH: length}), is_full)
 
     def _tile(self, point: Point, is_full: Value) -> None:
-        kernel, function = self.kernel, point.invocation.function
-        position = axis(kernel.position.args[0], _LENGTH)
-        for operand, features in kernel.others.items():
-            place = position.index * self.spacing + features.index
+        function, is_lone = point.invocation.function, self.kernel.row.extent == 1
+        for operand, features in {} if is_lone else self.kernel.others.items():
+            place = _POSITION.index * self.spacing + features.index
             store = Store(self.others[operand], place, cast(operand, DType.float32))
-            packing = Kernel((position, features), (), (store,), ())
-            moved = Substitution({kernel.position: _FIRST + position.index})
-            self._pointwise(point, packing.rewritten(moved))
+            self._loops(point, Kernel((_POSITION, features), (), (store,), ()))
         with self._panels(point) as panel:
             for each in self.dots:
-                features, other = features_of(each), self.others[each.args[1]]
-                own = panel.address(self.own[each], self._in_panel(features, 0, 0))
-                rows, depth = (self.by_position, _LENGTH), (self.by_feature, features.extent)
-                self._multiply(
-                    panel, other, rows, depth, own, panel.address(self.scores[each], 0), 0
-                )
+                (self._score_a_row if is_lone else self._score)(panel, each)
             with function.loop(0, panel.index(_HEIGHT), self.lanes) as lane:
-                self._weigh(panel, lane, position, is_full)
+                self._weigh(panel, lane, is_full)
             for number, each in enumerate(self.mixes):
-                features, other = features_of(each), self.others[each.args[1]]
-                weights = panel.address(self.weighed[number * (kernel.logit is None)], 0)
-                sums = panel.address(self.mixed[each], self._in_panel(features, 0, 0))
-                rows, depth = (self.by_feature, features.extent), (self.by_position, _LENGTH)
-                self._multiply(panel, other, rows, depth, weights, sums, 1)
+                weights = self.weighed[number * (self.kernel.logit is None)]
+                (self._mix_a_row if is_lone else self._mix)(panel, each, weights)
+
+    def _score(self, panel: Point, dot: Expr) -> None:
+        features, scores = features_of(dot), panel.address(self.scores[dot], 0)
+        own = panel.address(self.own[dot], self._in_panel(features, 0, 0))
+        rows, depth = (self.by_position, _LENGTH), (self.by_feature, features.extent)
+        self._multiply(panel, self.others[dot.args[1]], rows, depth, own, scores, 0)
+
+    def _mix(self, panel: Point, mix: Expr, weights: Buffer) -> None:
+        features, other = features_of(mix), self.others[mix.args[1]]
+        sums = panel.address(self.mixed[mix], self._in_panel(features, 0, 0))
+        rows, depth = (self.by_feature, features.extent), (self.by_position, _LENGTH)
+        self._multiply(panel, other, rows, depth, panel.address(weights, 0), sums, 1)
+
+    def _score_a_row(self, panel: Point, dot: Expr) -> None:
+        """One row cannot fill the lanes, nor repay packing. So they run along its features."""
+        features = features_of(dot)
+        score = sum_of_products(load(self.own[dot], features.index), dot.args[1])
+        store = Store(self.scores[dot], _POSITION.index * self.width, score)
+        self._loops(panel, Kernel((_POSITION,), (features,), (store,), ()))
+
+    def _mix_a_row(self, panel: Point, mix: Expr, weights: Buffer) -> None:
+        features, sums = features_of(mix), self.mixed[mix]
+        place = self._in_panel(features, features.index, 0)
+        more = sum_of_products(load(weights, _POSITION.index * self.width), mix.args[1])
+        store = Store(sums, place, load(sums, place) + more)
+        self._loops(panel, Kernel((features,), (_POSITION,), (store,), ()))
 
     def _multiply(
         self,
@@ -218,25 +230,26 @@ class Tiles:
         name = multiplier(function.module, self.lanes, self.vectors)
         function.call(name, "void", SCALAR, *arguments)
 
-    def _weigh(self, panel: Point, lane: Value, position: Atom, is_full: Value) -> None:
+    def _weigh(self, panel: Point, lane: Value, is_full: Value) -> None:
         """For one vector of rows."""
         kernel, function, count = self.kernel, panel.invocation.function, self.kernel.row.extent
         is_even = isinstance(count, int) and count % self.lanes == self.rows % self.lanes == 0
         tail = None if is_even else first_lanes(panel.index(_HEIGHT) - lane, self.lanes)
-        rows = panel.across(self._lane, lane, self.lanes, tail)
-        whole, place = replace(rows, tail=None), position.index * self.width + self._lane.index
-        held = _PANEL * self.width + self._lane.index
+        rows = panel.across(_LANE, lane, self.lanes, tail)
+        whole, place = replace(rows, tail=None), _POSITION.index * self.width + _LANE.index
+        held = _PANEL * self.width + _LANE.index
         highest = function.variable(whole.load(self.peak, held))
-        at = {kernel.row: _TOP + self._lane.index, kernel.position: _FIRST + position.index}
-        (sees,) = rewrite(kernel.listed.args[:1], Substitution(at))
+        (sees,) = rewrite(kernel.listed.args[:1], Substitution(self.pair))
         for counts, condition in (TRUE, is_full), (sees, ~is_full):
             given = {each: load(buffer, place) for each, buffer in self.scores.items()}
-            weights = replaced(self.weights, given | {kernel.listed: counts}, Substitution(at))
+            weights = replaced(
+                self.weights, given | {kernel.listed: counts}, Substitution(self.pair)
+            )
             with function.when(condition):
                 outside = replace(rows, values={})
                 outside.prepare(weights)
                 with function.loop(0, panel.index(_LENGTH)) as n:
-                    point, unmasked = outside.at(position, n), whole.at(position, n)
+                    point, unmasked = outside.at(_POSITION, n), whole.at(_POSITION, n)
                     point.values.update({r: unmasked.load(r.attr, place) for r in given.values()})
                     for buffer, weight in zip(self.weighed, weights, strict=True):
                         value = function.splat(point.value(weight), self.lanes)
@@ -244,16 +257,16 @@ class Tiles:
                         unmasked.store(buffer, place, [value])
                         highest.set(ignoring_nan("max", highest.get(), value))
         if kernel.logit is not None:
-            self._softmax(whole, position, highest.get())
+            self._softmax(whole, highest.get())
 
-    def _softmax(self, rows: Point, position: Atom, highest: Value) -> None:
+    def _softmax(self, rows: Point, highest: Value) -> None:
         function, (weighed,) = rows.invocation.function, self.weighed
-        held = _PANEL * self.width + self._lane.index
+        held = _PANEL * self.width + _LANE.index
         base = function.select(highest.eq(-math.inf), 0, highest)
         fade = exp_of_nonpositive(rows.load(self.peak, held) - base)
         total = function.variable(function.constant(0, "float", self.lanes))
         with function.loop(0, rows.index(_LENGTH)) as n:
-            point, place = rows.at(position, n), position.index * self.width + self._lane.index
+            point, place = rows.at(_POSITION, n), _POSITION.index * self.width + _LANE.index
             share = exp_of_nonpositive(point.load(weighed, place) - base)
             point.store(weighed, place, [share])
             total.set(total.get() + share)
@@ -266,15 +279,15 @@ class Tiles:
             features = features_of(each)
             with function.loop(0, self.sizes[features]) as n:
                 point = rows.at(features, n)
-                place = self._in_panel(features, features.index, self._lane.index)
+                place = self._in_panel(features, features.index, _LANE.index)
                 point.store(buffer, place, [point.load(buffer, place) * fade])
 
     def _finish(self, panel: Point) -> None:
-        kernel, held = self.kernel, _PANEL * self.width + self._lane.index
+        kernel, held = self.kernel, _PANEL * self.width + _LANE.index
         given = {each: load(getattr(self, each.op), held) for each in kernel.find("peak", "total")}
         for each, buffer in self.mixed.items():
             features = features_of(each)
             feature = 0 if features.extent == 1 else features.index
-            given[each] = load(buffer, self._in_panel(features, feature, self._lane.index))
+            given[each] = load(buffer, self._in_panel(features, feature, _LANE.index))
         for store in kernel.replacing(given).stores:
-            self._run(panel, [store], *(a for a in self.sizes if a in axes_of(store.index)))
+            self._for_each_row(panel, store, *(a for a in self.sizes if a in axes_of(store.index)))

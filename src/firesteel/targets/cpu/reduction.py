@@ -3,7 +3,7 @@
 from firesteel.ir.access import fastest_axis
 from firesteel.ir.algebra import dense_strides
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, dot, hint, points_in
+from firesteel.ir.index import Index, bounds, dot, hint, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import REDUCTIONS, Expr, identity
@@ -84,7 +84,7 @@ class Reduction:
 class _Accumulator:
     def __init__(self, point: Point, node: Expr, lanes: int, terms: Index) -> None:
         self.node, self.op, self.function = node, REDUCTIONS[node.attr], point.invocation.function
-        is_long = not isinstance(terms, int) or terms > LONGEST_PLAIN_SUM
+        is_long = bounds(terms)[1] > LONGEST_PLAIN_SUM
         self.dtype = (
             DType.float64 if self.op == "add" and node.dtype.is_float and is_long else node.dtype
         )

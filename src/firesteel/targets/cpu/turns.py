@@ -5,7 +5,7 @@ from firesteel.ir.index import hint, points_in
 from firesteel.ir.kinds.scan import Scan
 from firesteel.ir.kinds.scatter import Scatter
 from firesteel.ir.memory import Buffer
-from firesteel.ir.scalar import REDUCTIONS, identity
+from firesteel.ir.scalar import REDUCTIONS, identity, values_in
 from firesteel.targets.cpu.builder import SCALAR
 from firesteel.targets.cpu.convert import ELEMENT
 from firesteel.targets.cpu.loops import Nest, Ranges
@@ -30,8 +30,9 @@ class Turns:
         self.sharing = share(steps, row, cost(kernel.roots) + 2) if steps else Sharing({}, 1)
 
     def emit(self, point: Point, ranges: Ranges) -> None:
-        # A scatter's loads see its earlier stores, so none may leave its loop.
-        kernel, nest = self.kernel, Nest([], self.vector_axis, self.lanes, ranges)
+        # A scatter's loads see its earlier stores, so only its places may be worked out early.
+        places = [value for store in self.kernel.stores for value in values_in(store.index)]
+        kernel, nest = self.kernel, Nest(places, self.vector_axis, self.lanes, ranges)
         if isinstance(kernel, Scan):
             nest.run(point, kernel.outer, lambda row: self._scan(row, kernel))
         else:
