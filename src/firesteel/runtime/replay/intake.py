@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Set
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Intake:
             for item in tensors
         ]
         self._are_as_before: Any = None
-        self._last: tuple[list[int], bytes] = [-1] * len(tensors), b""
+        self._last: tuple[list[int], bytes] = [-1] * len(tensors), bytes(len(tensors))
 
     def admit(self, inputs: list[Any], case: Case) -> tuple[list[int], bytes] | None:
         """The addresses, and their residues. A tensor that is not as traced gets a copy.
@@ -79,8 +79,11 @@ class Intake:
         self._conform(inputs, layouts)
         addresses, last = list(map(address_of, inputs[: len(self._masks)])), self._last
         if addresses != last[0]:  # A storage that is resized also moves.
-            spans += compress(enumerate(self._spans), map(operator.ne, addresses, last[0]))
-            last = addresses, bytes(map(operator.and_, addresses, self._masks))
+            residues = bytearray(last[1])
+            for n in compress(count(), map(operator.ne, addresses, last[0])):
+                spans.append((n, self._spans[n]))
+                residues[n] = addresses[n] & self._masks[n]
+            last = addresses, bytes(residues)
         for n, span in spans:
             storage = inputs[n].untyped_storage() if span else None
             if storage is not None and storage.data_ptr() + storage.nbytes() < addresses[n] + span:

@@ -32,6 +32,7 @@ from firesteel.targets.cpu.pointwise import Pointwise
 from firesteel.targets.cpu.reduction import Reduction
 
 BLOCK_ROWS, TILE_POSITIONS = 128, 128
+LONGEST_SUM = 64  # of a score's terms in one register, where rounding errors pile up
 CACHE_LINE = 16  # floats, by which rows are spaced apart so that they do not share cache sets
 
 # The sizes that the code of an item is written in.
@@ -187,12 +188,14 @@ class Tiles:
 
     def _score(self, panel: Point, dot: Expr) -> None:
         features, scores = features_of(dot), panel.address(self.scores[dot], 0)
-        own = panel.address(self.own[dot], self._in_panel(features, 0, 0))
-        rows, depth = (self.by_position, _LENGTH), (self.by_feature, features.extent)
-        self._multiply(panel, self.others[dot.args[1]], rows, depth, own, scores, 0)
+        for first in range(0, self.sizes[features], LONGEST_SUM):
+            own = panel.address(self.own[dot], self._in_panel(features, first, 0))
+            other = panel.address(self.others[dot.args[1]], first)
+            depth = self.by_feature, min(self.sizes[features] - first, LONGEST_SUM)
+            self._multiply(panel, other, (self.by_position, _LENGTH), depth, own, scores, first)
 
     def _mix(self, panel: Point, mix: Expr, weights: Buffer) -> None:
-        features, other = features_of(mix), self.others[mix.args[1]]
+        features, other = features_of(mix), panel.address(self.others[mix.args[1]], 0)
         sums = panel.address(self.mixed[mix], self._in_panel(features, 0, 0))
         rows, depth = (self.by_feature, features.extent), (self.by_position, _LENGTH)
         self._multiply(panel, other, rows, depth, panel.address(weights, 0), sums, 1)
@@ -214,7 +217,7 @@ class Tiles:
     def _multiply(
         self,
         point: Point,
-        matrix: Buffer,
+        matrix: Value,
         rows: tuple[Buffer, Index],
         depth: tuple[Buffer, Index],
         panel: Value,
@@ -226,7 +229,7 @@ class Tiles:
             each for table, n in (rows, depth) for each in (parameters[table], point.index(n))
         ]
         no_prefetch = function.variable(panel).address, point.index(0)
-        arguments = parameters[matrix], *tables, panel, sums, point.index(adds), *no_prefetch
+        arguments = matrix, *tables, panel, sums, point.index(adds), *no_prefetch
         name = multiplier(function.module, self.lanes, self.vectors)
         function.call(name, "void", SCALAR, *arguments)
 

@@ -48,8 +48,7 @@ INLINE void scores(float (&sums)[N][4], const u8* own, const u8* other) {
     for (int n = 0; n < 4 * N; ++n) {
       const float4 a = *(const float4*)(own + place<ROWS>(row + n % 4 / 2 * 8, unit));
       const float4 b = *(const float4*)(other + place<8 * N>(n / 4 * 8 + 2 * quarter + n % 2, unit));
-      float& sum = sums[n / 4][n % 4];
-      sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+      sums[n / 4][n % 4] += fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x)));
     }
   }
 }
