@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from firesteel.ir.algebra import at_most, ceil_divide, exact_quotient, floor_divide
+from firesteel.ir.algebra import at_most, ceil_divide, exact_quotient, floor_divide, within
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, axis, hint
@@ -124,7 +124,7 @@ def of_views(site: Site, query: View, key: View, value: View) -> tuple[Shape, Op
     require_equal(site, value.sizes, shape[4:])
     if reason := obstacle(site.device, query.dtype, shape):
         raise Unsupported(reason)
-    readers = (lambda at, x=x: site.load(x, at) for x in (query, key, value))
+    readers = (lambda at, x=x: site.load(x, list(map(within, at, x.sizes))) for x in (query, key, value))
     return shape, Operands(*readers)
 
 
