@@ -77,6 +77,7 @@ def _decoding(
 
     with nn.modules.module.register_module_module_registration_hook(quantised):
         model = setup.build(lambda: transformers.LlamaForCausalLM(config)).eval()
+    torch.cuda.empty_cache()  # or cuBLAS's workspace would pin the block of a head that was tied
     # The tokens are given, so that a near tie between two logits cannot send the runs apart.
     ids = [setup.randint(config.vocab_size, 1, 1) for _ in range(TOKENS)]
     if grows:

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import firesteel
 from firesteel.capture import attention
 from tests.references import check_by_float64
 
@@ -59,6 +60,22 @@ def test_a_row_that_sees_nothing_is_nan_as_in_eager(randn, device):
     *inputs, mask = inputs_of(randn, device)
     mask[1, 0, 7] = False
     check_by_float64(masked, *(each.detach() for each in inputs[:2]), inputs[2], mask)
+
+
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo(torch.bfloat16).min])
+def test_a_row_with_a_finite_mask_everywhere_sees_all_keys_alike(lowest, randn, device):
+    def padded(q, k, v, mask):
+        return (q @ k.mT / 8).masked_fill(~mask, lowest).softmax(-1) @ v
+
+    *inputs, mask = inputs_of(randn, device)
+    mask[1, 0, 7] = False
+    check_by_float64(padded, *inputs, mask)
+
+
+def test_aten_can_run_what_was_traced(randn, device):
+    compiled = firesteel.compile(capped, strict=True, verify=True)
+    compiled(*inputs_of(randn, device)).sum().backward()
+    assert not firesteel.report().to_dict()["library_calls"]
 
 
 def with_a_trained_bias(q, k, v, _mask):

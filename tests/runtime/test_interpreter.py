@@ -6,12 +6,12 @@ import torch.nn.functional as F
 
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import axis
+from firesteel.ir.kinds.contraction import Contraction
 from firesteel.ir.memory import Buffer
 from firesteel.ir.origin import CompilerError
 from firesteel.ir.program import Kernel, Program, Store
 from firesteel.ir.scalar import load
 from firesteel.lowering.lower import lower
-from firesteel.ir.kinds.contraction import Contraction
 from firesteel.runtime.interpreter import interpret
 from tests.lowered import CPU, GPU, plain_graphs, scheduled
 from tests.targets.cuda.programs import PROGRAMS

@@ -31,6 +31,21 @@ def test_inputs_that_begin_to_overlap_on_a_later_call(mode):
     compare(program, rules=["late_overlap"], needs=[TORCH_ALONE])
 
 
+def test_an_input_that_moves_into_a_written_one_which_stays():
+    def bump(first, second, source):
+        first += 1
+        second += 2
+        return source * 2
+
+    def program(compile):
+        compiled, row = compile(bump), torch.randn(16)
+        sources = torch.randn(4), row[4:8], row[12:], row[5:9], row[4:8], row[3:7]
+        first, second = row[:4].detach(), row[8:12].detach()
+        return [compiled(first, second, source) for source in sources], row
+
+    compare(program, rules=["late_overlap"])
+
+
 def test_write_through_overlapping_windows_which_autograd_refuses():
     def windows(x):
         y = x.exp()

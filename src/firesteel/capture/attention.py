@@ -1,8 +1,8 @@
 """Has attention that is trained traced as `flex_attention`, where it would store all its scores.
 
 That is `softmax(q @ k) @ v` with pointwise ops on the scores, and `scaled_dot_product_attention`
-where no fused kernel takes it. Without gradients, lowering finds these by itself. With them it would
-be too late, as autograd has saved the scores by then.
+where no fused kernel takes it. Without gradients, lowering finds these by itself. With them it
+would be too late, as autograd has saved the scores by then.
 """
 
 import math
@@ -56,8 +56,8 @@ def attention_fused(module: GraphModule) -> Iterator[None]:
     try:
         yield
     finally:
-        for node, call in before.items():
-            node.op, node.target, node.args, node.kwargs = call
+        for node, fields in before.items():
+            node.op, node.target, node.args, node.kwargs = fields
 
 
 Call = tuple[Callable[..., Tensor], tuple[Node, ...]]
@@ -77,7 +77,7 @@ def _are_equal(left: Sequence[Any], right: Sequence[Any]) -> bool:
 
 def _is_plain(fake: Any) -> bool:
     is_dense = type(fake) is FakeTensor and fake.layout == torch.strided and not fake.is_nested
-    return is_dense and None not in map(hint_of, fake.shape)
+    return is_dense and all(hint_of(size) is not None for size in fake.shape)
 
 
 def _is_taken(query: Tensor, value: Tensor, dtype: torch.dtype, others: Sequence[Any]) -> bool:
@@ -126,7 +126,7 @@ def _in_math(node: Node) -> Call | None:
 
 
 def _scaled_dot_product(
-    is_causal: bool, scale: float | None, query: Tensor, key: Tensor, value: Tensor, *mask: Tensor
+    is_causal: Any, scale: float | None, query: Tensor, key: Tensor, value: Tensor, *mask: Tensor
 ) -> Tensor:
     def modify(score: Tensor, row: Tensor, position: Tensor, *elements: Tensor) -> Tensor:
         for each in elements:
@@ -156,8 +156,8 @@ class _Chain:
             return values[self.nodes[-1]]
 
         dtype = example_of(self.nodes[0]).dtype  # Autocast may have chosen it.
-        operands = (each.to(dtype) for each in (query, keys.mT, value))
-        output, log_total = _attend(*operands, 1.0, modify, list(tensors.values()))  # type: ignore[call-arg]
+        query, key, value = (each.to(dtype) for each in (query, keys.mT, value))
+        output, log_total = _attend(query, key, value, 1.0, modify, list(tensors.values()))
         # The softmax of a row that sees nothing is NaN.
         return output * torch.where(log_total == -math.inf, math.nan, 1).to(dtype).unsqueeze(-1)
 
@@ -192,7 +192,9 @@ def _spelled_out(mixing: Node) -> Call | None:
     dtype = example_of(nodes[0]).dtype
     if not is_alike or dtype is not example_of(mixing).dtype or not _is_plain(keys):
         return None
-    if example_of(mixing.args[0]).requires_grad != (query.requires_grad or keys.requires_grad):
+    if example_of(mixing.all_input_nodes[0]).requires_grad != (
+        query.requires_grad or keys.requires_grad
+    ):
         return None  # Some of it ran under `no_grad`.
     if not all(map(torch.is_tensor, others)) or not _is_taken(query, value, dtype, others):
         return None
@@ -240,11 +242,13 @@ def _attend(
 
     def score_mod(score: Tensor, *given: Tensor) -> Tensor:
         place, captured = given[:4], given[4:]
-        elements = (torch.ops.aten.index(each, list(place)) for each in captured)
-        return modify(score, *place[2:], *elements)
+        elements = [torch.ops.aten.index(each, list(place)) for each in captured]
+        logit = modify(score, *place[2:], *elements[:-1])
+        return logit - elements[-1] if elements else logit
 
     leading = query.shape[:-1]
     query, key, value = (x if x.dim() == 4 else x.unsqueeze(0) for x in (query, key, value))
+    tensors = [*tensors, _row_offsets(modify, tensors, query, key)] if tensors else []
     captured = tuple(each.expand(*query.shape[:3], key.size(2)) for each in tensors)
     count = torch.ones(1, 1, 1, dtype=torch.int32, device=query.device)
     lists = count, torch.zeros_like(count).unsqueeze(0), None, None
@@ -254,3 +258,15 @@ def _attend(
         query, key, value, score_mod, mask, scale, options, captured
     )
     return output.contiguous().view(*leading, -1), log_total.view(leading)
+
+
+def _row_offsets(
+    modify: Callable[..., Tensor], tensors: Sequence[Tensor], query: Tensor, key: Tensor
+) -> Tensor:
+    """Each row's largest logit for scores of 0. A mask may give a whole row -1e9, beside which the
+    logsumexp that backward starts from would lose its total."""
+    rows, positions = (torch.arange(x.size(2), device=x.device) for x in (query, key))
+    shape = torch.broadcast_shapes((query.size(2), key.size(2)), *(each.shape for each in tensors))
+    zeros = query.new_zeros(shape, dtype=torch.float32)
+    highest = modify(zeros, rows[:, None], positions, *tensors).amax(-1, keepdim=True)
+    return torch.where(highest.isfinite(), highest, 0)

@@ -14,7 +14,7 @@ from firesteel.capture.nodes import example_of
 from firesteel.compat.private import higher_order_name
 
 # By op and by the position of a subgraph among its arguments: how its inputs begin, with a score or
-# its gradient, or a position; and which argument has the others. A block mask ends with its function.
+# its gradient, or a position; and which argument has the others.
 _FUNCTIONS = {
     "flex_attention": {3: ("spppp", 7), 4: ("pppp", 8)},
     "flex_attention_backward": {7: ("spppp", 12), 8: ("spppps", 12), 9: ("pppp", 13)},
@@ -35,8 +35,9 @@ def region_inputs(subgraph: fx.Node) -> list[Any] | None:
     for user in subgraph.users:
         functions = _FUNCTIONS.get(higher_order_name(user.target) or "", {})
         for position, (kinds, captures) in functions.items():
-            if tree_leaves(user.args[position])[-1] is subgraph:
-                query, *captured = map_arg((user.args[0], *user.args[captures]), example_of)  # type: ignore[misc]
+            if tree_leaves(user.args[position])[-1] is subgraph:  # A block mask ends with one.
+                given: Any = map_arg(user.args, example_of)
+                query, captured = given[0], given[captures]
                 types = {"s": torch.promote_types(query.dtype, torch.float32), "p": torch.int64}
                 with query.fake_mode:
                     return [*(query.new_empty((), dtype=types[each]) for each in kinds), *captured]

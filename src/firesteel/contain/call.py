@@ -1,7 +1,6 @@
 """Recovery from a fault that shows only on real inputs: the call is undone, and made again."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 from torch._dynamo.eval_frame import innermost_fn
@@ -19,7 +18,7 @@ from firesteel.contain.snapshot import Snapshot, has_saving_hooks, is_affordable
 from firesteel.contain.verify import Verifier, coarsest_epsilon
 from firesteel.ir.origin import CompilerError
 from firesteel.semantics.rules import EagerRule
-from firesteel.semantics.shared_memory import are_apart, overlapping
+from firesteel.semantics.shared_memory import OverlapWatch
 
 # Gives a function to use from now on, or None if eager mode fails on these inputs as well.
 Mend = Callable[[Exception, Sequence[Any]], GraphFunction | None]
@@ -38,8 +37,9 @@ class GuardedCall:
         self._compiled = innermost_fn(compiled.run)
         self._reporter, self._mend = reporter, mend
         self._written, self._repeatable = graph.effects.written, graph.effects.is_repeatable
-        self._stored = graph.have_memory if self._written else []
-        self._stored_count = sum(self._stored)
+        self._overlap: OverlapWatch | None = None
+        if self._written and sum(graph.have_memory) > 1:
+            self._overlap = OverlapWatch(graph.have_memory, self._written, graph.is_fixed)
         self._backward: EagerBackward | None = None
         # While this is set, it takes the place of the usual call.
         self._detour: GraphFunction | None = self._run_first
@@ -48,7 +48,7 @@ class GuardedCall:
         """This is on the path of every call, so each line of it counts."""
         if forward_ad._current_level >= 0:
             return self._run_aside(inputs, EagerRule.FORWARD_AD)
-        if self._stored_count > 1 and self._has_overlap(inputs):
+        if self._overlap and self._overlap.finds_one(inputs):
             return self._run_aside(inputs, EagerRule.LATE_OVERLAP)
         if self._detour is not None:
             return self._detour(*inputs)
@@ -161,8 +161,3 @@ class GuardedCall:
         except BaseException:
             self.graph.modes.restore()  # In a graph, a `with` block is only a pair of calls.
             raise
-
-    def _has_overlap(self, inputs: Sequence[Any]) -> bool:
-        """Dynamo's guards do not notice inputs that begin to overlap on a later call."""
-        tensors = compress(inputs, self._stored)
-        return not are_apart(list(tensors)) and bool(overlapping(inputs, self._written))

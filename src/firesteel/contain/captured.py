@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.convert_frame import compile_lock
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from firesteel.cache import pickling
@@ -65,11 +66,22 @@ class Captured:
         return [storage_of(example_of(node)) is not None for node in inputs]
 
     @cached_property
+    def is_fixed(self) -> bool:
+        """Whether all inputs are plain tensors on one device, of fixed sizes and not empty."""
+        fakes = list(map(example_of, placeholders_of(self.module.graph)))
+        is_plain = all(type(each) is FakeTensor for each in fakes) and all(self.have_memory)
+        return (
+            is_plain
+            and len({each.device for each in fakes}) == 1
+            and all(not each._has_symbolic_sizes_strides and each.numel() for each in fakes)
+        )
+
+    @cached_property
     def history(self) -> "History":
         return History(self.module)
 
     def __getstate__(self) -> dict[str, Any]:
-        names = "modes", "effects", "beginning", "kinds", "have_memory", "history"
+        names = "modes", "effects", "beginning", "kinds", "have_memory", "is_fixed", "history"
         stored = {"stored": pickling.dumps(self.module), "fakes": StoredFakes(self.module)}
         return {**stored, **{n: getattr(self, n) for n in names}}
 

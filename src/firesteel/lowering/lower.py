@@ -129,7 +129,7 @@ class _Lowering:
         result = self._for_call(self.graph.output.args[0])
         if not isinstance(result, View) or result.rank:
             raise Unsupported("it makes no single number of a score")
-        return stages.formula(site.load(result, []), lambda read: holes[read.attr])
+        return stages.formula(site.load(result, []), lambda read: holes[read.attr], builder)
 
     def _given(self, node: Node, order: Sequence[int] | None = None) -> Buffer | Handle:
         traced = node.meta

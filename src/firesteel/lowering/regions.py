@@ -1,7 +1,7 @@
 """Turns stages back into a formula, for a kernel that evaluates it at points of its own.
 
-A subgraph such as a `score_mod` is lowered by the usual rules, with *holes* for the values that only
-that kernel will have. The stages that depend on a hole are then inlined into one expression.
+A subgraph such as a `score_mod` is lowered by the usual rules, with *holes* for the values that
+only that kernel will have. The stages that depend on a hole are then inlined into one expression.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -9,7 +9,7 @@ from dataclasses import replace
 from operator import add, mul, neg, sub
 from typing import Any
 
-from firesteel.ir.access import by_stride
+from firesteel.ir.access import by_stride, stride
 from firesteel.ir.algebra import (
     Substitution,
     floor_divide,
@@ -20,18 +20,24 @@ from firesteel.ir.algebra import (
 )
 from firesteel.ir.definitions import Definition, definition_of
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, Poly, points_in, product, terms_of
+from firesteel.ir.index import Index, Poly, hint, points_in, product, terms_of
 from firesteel.ir.memory import Buffer, Handle
 from firesteel.ir.program import Kernel, Step
 from firesteel.ir.scalar import Expr, holds, rewrite, value_of
-from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.builder import Builder, Unsupported
 
 # Takes an expression for each input that is a hole, and a view or a size for each other one.
 Formula = Callable[..., Expr]
 
+_FITS = "{0} >= 0 or torch._check_index(False, lambda: 'a captured tensor is too short')"
 _LARGEST_FACTOR = 1 << 20  # Far from overflow, an index and a tensor of integers agree.
 _ON_INDICES: dict[str, Callable[..., Index]] = {
-    **{"add": add, "sub": sub, "mul": mul, "neg": neg, "min": minimum, "max": maximum},
+    "add": add,
+    "sub": sub,
+    "mul": mul,
+    "neg": neg,
+    "min": minimum,
+    "max": maximum,
     "abs": lambda index: maximum(index, -index),
 }
 _ON_NATURALS = {"quot": floor_divide, "rem": modulo}
@@ -56,11 +62,13 @@ class Stages:
             else:
                 self.others.append(step)
 
-    def formula(self, value: Expr, fill: Callable[[Expr], Expr]) -> Expr:
+    def formula(self, value: Expr, fill: Callable[[Expr], Expr], builder: Builder) -> Expr:
         """`fill` gives the value for a load of a hole."""
         known: dict[Expr, Expr] = {}
 
         def visit(node: Expr) -> Expr:
+            if node.op == "check":
+                return _checked_by_the_host(node, builder)
             if node.op != "load":
                 return _as_index(node)
             if node.attr in self._definitions and node not in known:
@@ -70,6 +78,19 @@ class Stages:
             return fill(node) if node.attr in self._holes else known.get(node, node)
 
         return rewrite([value], Substitution({}), visit)[0]
+
+
+def _checked_by_the_host(check: Expr, builder: Builder) -> Expr:
+    """A table that is indexed by a position is long enough for all of them, or eager raises."""
+    value, is_fine = check.args
+    if is_fine.op != "holds" or not isinstance(margin := is_fine.index, Poly):
+        return check
+    steps = {each: stride(margin, each) for each in margin.axes}
+    if not all(isinstance(step, int) for step in steps.values()):
+        return check
+    worst = {each: each.extent - 1 if hint(step) < 0 else 0 for each, step in steps.items()}  # type: ignore[arg-type]
+    builder.host("fits", _FITS, Substitution(worst)(margin), has_effects=True)
+    return value
 
 
 def pointwise_definition(step: Step) -> Definition | None:

@@ -21,7 +21,7 @@ LONGEST_LONE_ROW = 1 << 14
 @rules.lowers("cumsum.default", "cumprod.default")
 def _scan(site: Site, x: View, dim: int, dtype: Any = None) -> View | Expr:
     space, out = site.space(), site.out
-    if not x.rank or out.dtype is DType.bool or out.dtype.size == 1 and out.dtype.is_float:
+    if not x.rank or out.dtype is DType.bool or (out.dtype.size == 1 and out.dtype.is_float):
         raise Unsupported
     dim %= x.rank
     length, term = x.sizes[dim], space.exact(x, out.dtype)

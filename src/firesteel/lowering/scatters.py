@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from firesteel.ir.algebra import at_most
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint, points_in
@@ -107,9 +109,11 @@ def _source(space: Space, x: View, source: View) -> Expr:
 def _filling(space: Space, value: Any, dtype: DType) -> Expr:
     if isinstance(value, View) and not value.rank and value.dtype is dtype:
         return space.load(value)
-    if not isinstance(value, int | float) or not dtype.lowest <= value <= dtype.highest:
-        raise Unsupported
-    if dtype.is_narrow and abs(value) > 448 and abs(value) != dtype.highest:
+    limits = torch.finfo(getattr(torch, dtype.name)) if dtype.is_float else None
+    lowest, highest = (limits.min, limits.max) if limits else (dtype.lowest, dtype.highest)
+    if not isinstance(value, int | float) or not (
+        lowest <= value <= highest or value == dtype.lowest
+    ):
         raise Unsupported  # Eager refuses a number that the type cannot hold.
     return space.stored(value, dtype)
 

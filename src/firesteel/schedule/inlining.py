@@ -5,19 +5,19 @@ Stages are never removed here: those that nothing reads any more are pruned afte
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from firesteel.ir.access import footprint
-from firesteel.ir.algebra import Substitution, are_nested, unravel
+from firesteel.ir.algebra import Substitution
 from firesteel.ir.definitions import Definition, definition_of
 from firesteel.ir.device import Devices
-from firesteel.ir.index import Index, hint, points_in, product
+from firesteel.ir.index import hint, points_in, product
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer, View
 from firesteel.ir.program import Call, Kernel, Program, Step, map_views
-from firesteel.ir.scalar import COSTLY, Expr, load, rewrite, under
+from firesteel.ir.scalar import COSTLY, Expr, load
 from firesteel.schedule.heuristics import (
     HEAVIEST_INDEX,
     HEAVIEST_INLINED,

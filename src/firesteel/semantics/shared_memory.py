@@ -1,7 +1,9 @@
 """Finds real inputs that share memory, which Dynamo's guards do not notice."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+import operator
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from itertools import compress, count, pairwise
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -10,10 +12,45 @@ from firesteel.capture.tensors import storage_of
 from firesteel.targets.tensors import has_memory, span_bytes
 
 Extent = tuple[Any, int, int]  # an address space, a first byte, and the one after the last
+_FEW = 4
 
 
-def are_apart(tensors: Sequence[Tensor]) -> bool:
-    """Whether no two storages meet. This is asked at every call of a graph that writes."""
+class OverlapWatch:
+    """For a graph that writes to its inputs. It is asked at every call."""
+
+    def __init__(self, have_memory: Sequence[bool], written: Sequence[int], is_fixed: bool) -> None:
+        """The inputs of a graph that `is_fixed` are plain tensors, whose sizes guards check."""
+        self._have_memory, self._written, self._is_fixed = have_memory, set(written), is_fixed
+        # From the last call without an overlap: the addresses, and the written inputs' extents.
+        self._last: tuple[list[int], list[tuple[int, int]]] = [], []
+
+    def finds_one(self, inputs: Sequence[Any]) -> bool:
+        addresses = list(map(Tensor.data_ptr, inputs)) if self._is_fixed else []
+        if addresses and self._is_as_before(inputs, addresses):
+            return False
+        tensors = list(compress(inputs, self._have_memory))
+        if not _are_apart(tensors) and overlapping(inputs, self._written):
+            return True
+        self._last = addresses, []
+        return False
+
+    def _is_as_before(self, inputs: Sequence[Any], addresses: list[int]) -> bool:
+        """As in decoding, where of hundreds of tensors only the token moves."""
+        before, extents = self._last
+        moved = list(compress(count(), map(operator.ne, addresses, before)))
+        if not before or len(moved) > _FEW or not self._written.isdisjoint(moved):
+            return False
+        extents = extents or sorted(_extent(inputs[n])[1:] for n in self._written)
+        for _, start, stop in (_extent(inputs[n]) for n in moved):
+            below = bisect_left(extents, (stop,))
+            if below and extents[below - 1][1] > start:
+                return False
+        self._last = addresses, extents
+        return True
+
+
+def _are_apart(tensors: Sequence[Tensor]) -> bool:
+    """Whether no two storages meet."""
     storages = set(map(Tensor.untyped_storage, tensors))
     if len(storages) < len(tensors):
         return False
@@ -25,7 +62,7 @@ def are_apart(tensors: Sequence[Tensor]) -> bool:
     return all(start + size <= after for (start, size), (after, _) in pairwise(spans))
 
 
-def overlapping(inputs: Sequence[Any], written: Sequence[int]) -> set[int]:
+def overlapping(inputs: Sequence[Any], written: Collection[int]) -> set[int]:
     """The inputs that may share an element with another, where one of the two is written."""
     is_written, found = set(written), set[int]()
     stored = [index for index, value in enumerate(inputs) if storage_of(value) is not None]

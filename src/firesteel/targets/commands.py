@@ -1,9 +1,11 @@
 """What a recording is made of: launches whose addresses are filled in at each replay."""
 
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress, count
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +18,7 @@ from firesteel.ir.program import leaves
 
 # A library picks its kernels by the alignment of each address, up to this. Our own look at 16.
 LIBRARY_ALIGNMENT, KERNEL_ALIGNMENT = 256, 16
+_FEW_WORDS = 64  # Up to this many are changed sooner one by one than by NumPy.
 
 
 class Relocation(NamedTuple):
@@ -143,12 +146,25 @@ class Arguments:
         self._owners, self._places = owners, self.starts[owners] + words
         self._slots, self._offsets = slots, offsets.view(np.uint64)
         self._values: list[int] | None = None
+        self._uses: dict[int, list[tuple[int, int, int]]] = {}
+        for (command, _, slot, offset), place in zip(rows, self._places.tolist(), strict=True):
+            self._uses.setdefault(slot, []).append((command, place, offset))
 
     def fill(self, values: list[int]) -> list[int]:
         """Returns the commands whose arguments have changed."""
-        if values == self._values:
-            return []
+        if self._values is not None:
+            moved = list(compress(count(), map(operator.ne, values, self._values)))
+            if sum(len(self._uses.get(slot, ())) for slot in moved) <= _FEW_WORDS:
+                return self._fill_a_few(values, moved)
         words = np.array(values, np.uint64)[self._slots] + self._offsets
         changed = self._owners[words != self.words[self._places]]
         self.words[self._places], self._values = words, values
         return list(dict.fromkeys(changed.tolist()))
+
+    def _fill_a_few(self, values: list[int], moved: list[int]) -> list[int]:
+        self._values, changed = None, {}  # in case this is interrupted
+        for slot in moved:
+            for command, place, offset in self._uses.get(slot, ()):
+                self.words[place] = changed[command] = (values[slot] + offset) % (1 << 64)
+        self._values = values
+        return list(changed)

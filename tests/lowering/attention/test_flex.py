@@ -174,6 +174,17 @@ def test_lengths_may_be_symbolic(randn, device):
     assert report["graphs"] == 2
 
 
+def test_a_captured_tensor_that_is_too_short_raises(randn):
+    def function(q, bias):
+        return flex_attention(q, q, q, lambda s, b, h, i, j: s + bias[j])
+
+    compiled, q = firesteel.compile(function, strict=True, dynamic=True), randn(1, 2, 50, 16)
+    torch.testing.assert_close(compiled(q, bias := randn(60)), function(q, bias))
+    if q.is_cpu:  # Eager mode has the last word on an error, and on a GPU that ends the process.
+        with pytest.raises(IndexError):
+            compiled(q, randn(49))
+
+
 def test_a_tensor_that_is_captured_for_its_size_gets_no_gradient_from_that(randn):
     def by(length):
         return lambda q: flex_attention(q, q, q, lambda s, b, h, i, j: s - j / length(q))

@@ -16,11 +16,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from firesteel.ir.access import stride
 from firesteel.ir.algebra import dense_strides, floor_divide
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, axes_of, hint, points_in, single_atom
-from firesteel.ir.kinds.contraction import sum_of_products
+from firesteel.ir.kinds.contraction import is_plain_row, sum_of_products
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
@@ -144,11 +143,9 @@ class Attention(Structured):
 
     def admits(self, read: Expr, value: Expr) -> bool:
         """Each tile of rows reads all of `others`, which may only move to other memory."""
-        if read not in self.streamed:
-            return True
-        if read not in self.others or value.op != "load" or value.index is None or value.args:
-            return False
-        return stride(value.index, self.others[read]) == 1
+        if read in self.others:
+            return is_plain_row(value, self.others[read])
+        return read not in self.streamed
 
     def evaluations(self, read: Expr) -> int:
         return hint(points_in({*read.axes, *self.batch}))

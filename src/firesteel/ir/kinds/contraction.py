@@ -19,6 +19,12 @@ def dot(left: Expr, right: Expr, over: Atom | None = None) -> Expr:
     return structured("dot", left.dtype.compute, left, right, along=over)
 
 
+def is_plain_row(value: Expr, along: Atom) -> bool:
+    """Whether it is a load of neighbouring elements, with no mask."""
+    is_load = value.op == "load" and not value.args
+    return is_load and value.index is not None and stride(value.index, along) == 1
+
+
 def sum_of_products(left: Expr, right: Expr) -> Expr:
     return reduce("sum", cast(left, left.dtype.compute) * cast(right, right.dtype.compute))
 
@@ -77,7 +83,7 @@ class PanelContraction(Contraction):
 
     @property
     def is_intact(self) -> bool:
-        return len(self._columns) == 1 and self.column not in self.left.axes
+        return super().is_intact and len(self._columns) == 1 and self.column not in self.left.axes
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,15 +107,15 @@ class VectorContraction(Contraction):
     @cached_property
     def parts(self) -> list["VectorContraction"]:
         """The pieces of its work that share no sum. Each has one axis of columns."""
-        groups: list[tuple[set[Expr], tuple[Store, ...]]] = []
+        groups: list[tuple[set[Expr], list[Store]]] = []
         for store in self.stores:
-            dots, stores = {node for node in walk(store.roots) if node.op == "dot"}, (store,)
+            dots, stores = {node for node in walk(store.roots) if node.op == "dot"}, [store]
             for group in [each for each in groups if each[0] & dots]:
                 groups.remove(group)
-                dots, stores = dots | group[0], (*group[1], *stores)  # type: ignore[assignment]
+                dots, stores = dots | group[0], group[1] + stores
             groups.append((dots, stores))
         return [
-            replace(self, outer=(self.row, column), stores=stores)
+            replace(self, outer=(self.row, column), stores=tuple(stores))
             for _, stores in groups
             for column in self.outer[1:]
             if column in axes_of(stores[0].index)
@@ -120,21 +126,14 @@ class VectorContraction(Contraction):
         rights = walk(each.args[1] for each in self.dots)
         return tuple(dict.fromkeys(node.attr for node in rights if node.op == "load"))
 
-    @cached_property
-    def epilogue(self) -> list[Expr]:
-        return list(walk(self.roots, lambda node: node.op != "dot"))
-
     @property
     def is_intact(self) -> bool:
-        return (
-            all(node.op != "reduce" for node in self.epilogue)
-            and all(part.dots for part in self.parts)
-            and sum(len(part.stores) for part in self.parts) == len(self.stores)
-        )
+        epilogue = walk(self.roots, lambda node: node.op != "dot")
+        is_shared_out = sum(len(part.stores) for part in self.parts) == len(self.stores)
+        return super().is_intact and is_shared_out and all(node.op != "reduce" for node in epilogue)
 
     def admits(self, read: Expr, value: Expr) -> bool:
-        is_row = value.op == "load" and not value.children and stride(value.index, self.depth) == 1  # type: ignore[arg-type]
-        return read not in self.streamed or is_row
+        return read not in self.streamed or is_plain_row(value, self.depth)
 
     def takes_in(self, later: Kernel) -> bool:
         """Also a sibling of its own width, so that one epilogue can have both, as a gate does."""

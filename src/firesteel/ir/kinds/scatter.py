@@ -19,6 +19,10 @@ class Scatter(Structured):
         """A symbol for each inner axis."""
         return {axis: symbol(f"turn_{axis}", 0, 0) for axis in self.inner}
 
+    @property
+    def is_intact(self) -> bool:
+        return True
+
     def takes_in(self, later: Kernel) -> bool:
         return False
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from firesteel.ir.index import Atom, hint, points_in
 from firesteel.ir.program import Kernel
-from firesteel.ir.scalar import Expr
+from firesteel.ir.scalar import STRUCTURED, Expr, walk
 
 
 class Structured(Kernel, ABC):
@@ -38,8 +38,9 @@ class Structured(Kernel, ABC):
 
     @property
     def is_intact(self) -> bool:
-        """False once a rewrite has left it without the form that targets rely on."""
-        return True
+        """False once a rewrite has left it without the form that targets rely on. Each store
+        needs the kind's own expressions, so that dropping others leaves it of its kind."""
+        return all(any(node.op in STRUCTURED for node in walk(each.roots)) for each in self.stores)
 
     @abstractmethod
     def expansion(self) -> list[Kernel]:

@@ -81,7 +81,7 @@ class _Call:
         def at(pair: Pair, visit: Index) -> tuple[Blocks, Blocks]:
             row = floor_divide(pair.key if is_by_key else pair.query, rows)
             partial, full = (
-                _blocks(site, *tables[n : n + 2], [*pair[:2], row, visit]) for n in (0, 2)
+                _blocks(site, tables[n], tables[n + 1], [*pair[:2], row, visit]) for n in (0, 2)
             )
             skips = site.load(is_finite, shape.group_of(pair)) if is_finite else TRUE
             count = where(skips, partial.count, value_of(blocks))
@@ -110,8 +110,9 @@ class _Call:
 
 
 def cautions(node: Node, reason: Unsupported) -> list[Caution]:
+    cause = str(reason) or "no kernel takes its inputs"
     text = (
-        f"flex_attention holds the whole matrix of scores here, because {str(reason) or 'of its inputs'}."
+        f"flex_attention holds the whole matrix of scores here, because {cause}."
         " Its memory grows with the square of the length, and torch.compile may be much faster."
     )
     return [Caution(node.origin, text)] if node.origin else []

@@ -13,7 +13,7 @@ from firesteel.ir.kinds.attention import Attention, Blocking, Blocks, listed, mi
 from firesteel.ir.kinds.contraction import dot
 from firesteel.ir.memory import View
 from firesteel.ir.program import Store
-from firesteel.ir.scalar import TRUE, Expr, apply, cast, const, value_of, where
+from firesteel.ir.scalar import TRUE, Expr, apply, cast, const, value_of, walk, where
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.space import Site
 
@@ -124,7 +124,9 @@ def of_views(site: Site, query: View, key: View, value: View) -> tuple[Shape, Op
     require_equal(site, value.sizes, shape[4:])
     if reason := obstacle(site.device, query.dtype, shape):
         raise Unsupported(reason)
-    readers = (lambda at, x=x: site.load(x, list(map(within, at, x.sizes))) for x in (query, key, value))
+    readers = (
+        lambda at, x=x: site.load(x, list(map(within, at, x.sizes))) for x in (query, key, value)
+    )
     return shape, Operands(*readers)
 
 
@@ -188,6 +190,8 @@ class _Kernel:
         return Store(target.buffer, index, cast(value, target.dtype, loose=True))
 
     def write(self, stores: Sequence[Store]) -> None:
+        if not all(self.counts in set(walk([each.value])) for each in stores):
+            raise Unsupported("its scores or their gradients are constant")
         self.site.builder.write(
             stores, self.axes[:3], self.axes[3:], self.site.node.origin, Attention
         )
@@ -234,8 +238,8 @@ def backward(
         narrow, wide = kernel.features, kernel.value_features
         query, key, value = kernel.operands(of)
         grad = cast(site.load(upstream.grad, [*kernel.query, _at(wide)]), value.dtype)
-        turned = slice(None, None, -1 if is_by_key else 1)
-        score, slope = dot(*(query, key)[turned], narrow), dot(*(grad, value)[turned], wide)
+        score = dot(key, query, narrow) if is_by_key else dot(query, key, narrow)
+        slope = dot(value, grad, wide) if is_by_key else dot(grad, value, wide)
         log2_total = site.load(upstream.log2_total, kernel.query)
         # A row that sees nothing has shares of 0.
         log2_total = where(log2_total.eq(-math.inf), math.inf, log2_total)

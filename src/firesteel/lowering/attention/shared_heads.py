@@ -1,4 +1,4 @@
-"""Keys and values that heads share are not copied for each head, where the library can take them."""
+"""Keys and values that heads share are not copied for each head, if the library takes them so."""
 
 from collections.abc import Set
 

@@ -1,5 +1,5 @@
-"""`softmax(q @ k) @ v`, with any pointwise ops on the scores. `scaled_dot_product_attention` is traced
-to this too, where no fused kernel takes it. Nothing else may need the scores or their softmax.
+"""`softmax(q @ k) @ v`, with any pointwise ops on the scores. Nothing else may need the scores or
+their softmax. `scaled_dot_product_attention` is traced to this too, where no fused kernel takes it.
 """
 
 import math
@@ -122,7 +122,7 @@ def lower(
         place = (pair.head * shape.queries + pair.query) * shape.keys + pair.key
         given = cast(score, scores.dtype, loose=True)
         read = site.load(logits, unravel(place, dense_strides(logits.sizes)))
-        return cast(stages.formula(read, lambda _: given), score.dtype, loose=True)
+        return cast(stages.formula(read, lambda _: given, site.builder), score.dtype, loose=True)
 
     def result(softmax: Softmax) -> Expr:
         is_safe = found.softmax.family == "_safe_softmax"

@@ -113,17 +113,17 @@ class Tiles:
         top, bottom = ranges[kernel.row]
         self.top, self.bottom = top, top + 1 if bottom is None else bottom
         with self._panels(point) as panel:
-            for each, buffer in self.own.items():
-                features = features_of(each)
+            for dot, buffer in self.own.items():
+                features = features_of(dot)
                 place = self._in_panel(features, features.index, _LANE.index)
                 place = features.index if kernel.row.extent == 1 else place
-                store = Store(buffer, place, cast(each.args[0], DType.float32))
+                store = Store(buffer, place, cast(dot.args[0], DType.float32))
                 self._for_each_row(panel, store, features)
         for buffer in (*self.mixed.values(), self.total):
             point.clear(buffer)
         with function.loop(0, hint(self.peak.sizes[0]), self.lanes) as lane:
-            place = function.offset(point.invocation.parameters[self.peak], "float", lane)
-            function.store(place, function.constant(-math.inf, "float", self.lanes))
+            peaks = function.offset(point.invocation.parameters[self.peak], "float", lane)
+            function.store(peaks, function.constant(-math.inf, "float", self.lanes))
         with function.loop(0, point.index(kernel.repeat.extent)) as repeat:
             self._visit(point.at(kernel.repeat, repeat))
         with self._panels(point) as panel:

@@ -8,7 +8,6 @@ before. A softmax keeps a running peak, and fades its sums when that grows.
 import math
 from dataclasses import dataclass, replace
 
-from firesteel.ir.access import stride
 from firesteel.ir.algebra import (
     Substitution,
     ceil_divide,
@@ -21,6 +20,7 @@ from firesteel.ir.algebra import (
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, axes_of, hint, points_in
 from firesteel.ir.kinds.attention import Attention, features_of, scaled_logit
+from firesteel.ir.kinds.contraction import is_plain_row
 from firesteel.ir.scalar import FALSE, TRUE, Expr, cast, holds, replaced, rewrite, under, where
 from firesteel.targets.cuda import matrix_units
 from firesteel.targets.cuda.body import Body, writes_at
@@ -71,11 +71,11 @@ def _without_division(node: Expr) -> Expr:
 
 
 def choose_tiling(kernel: Attention, chip: Chip) -> Tiling:
-    dtype, count = kernel.find("dot")[0].args[0].dtype, hint(kernel.row.extent)
+    dtype, count = next(iter(kernel.others)).dtype, hint(kernel.row.extent)
     has_units = has_matrix_units(chip, dtype)
     positions = math.gcd(MOST_POSITIONS // (1 if has_units else 2), kernel.blocking.positions)
     tiling = Tiling(MOST_ROWS, positions, dtype if has_units else DType.float32)
-    # Two blocks on a multiprocessor fall out of step, so that one multiplies while the other weighs.
+    # Two blocks on a multiprocessor fall out of step, and one multiplies while the other weighs.
     is_ample = count > GROUP_ROWS and hint(points_in(kernel.outer)) >= FEWEST_BLOCKS * MOST_ROWS
     if not (has_units and is_ample and tiling.sums(kernel) <= SUMS_FOR_TWO_BLOCKS):
         tiling = replace(tiling, rows=GROUP_ROWS)
@@ -119,9 +119,10 @@ class Tiles(Writer):
         self.tiles = ceil_divide(kernel.position.extent, tiling.positions)
         self.blocks = points_in(kernel.batch) * self.row_tiles
         self.counts = self.blocks, kernel.row.extent, kernel.position.extent
-        self.logit, self.factor = (
-            scaled_logit(kernel.logit) if kernel.logit is not None else (None, 1.0)
-        )
+        self.logit: Expr | None = None
+        self.factor = 1.0
+        if kernel.logit is not None:
+            self.logit, self.factor = scaled_logit(kernel.logit)
         self.at: dict[Atom, Index] = {kernel.repeat: variable("repeat", kernel.repeat.extent)}
         self.top = variable("row_tile", self.row_tiles) * tiling.rows
         first = self.top + variable("warp", self.threads // WARP) * WARP_ROWS + variable("group", 8)
@@ -132,7 +133,9 @@ class Tiles(Writer):
         body.line("const u32 thread = threadIdx.x, warp = thread / 32;")
         body.line("const u32 group = thread % 32 / 4, quarter = thread % 4;")
         self._find_place()
-        body.line("admit_next(), await_inputs();")
+        if self.is_small:
+            self._warm_the_cache()
+        self.begin()
         start = 0
         for number, each in enumerate(self.dots):
             body.line(f"u8* const own{number} = shared + {start};")
@@ -162,6 +165,27 @@ class Tiles(Writer):
         for number, (axis, place) in enumerate(zip(kernel.batch, places, strict=True)):
             body.line(f"const {body.index_type} batch{number} = {body.index(place)};")
             self.at[axis] = variable(f"batch{number}", axis.extent)
+
+    def _warm_the_cache(self) -> None:
+        """With the first tile, while earlier kernels still run. The cache sees what they write."""
+        body, kernel, positions = self.body, self.kernel, self.tiling.positions
+        start = self.at | {kernel.row: self.top, kernel.repeat: 0, kernel.visit: 0}
+        (entry,) = rewrite([kernel.lists[1].entry], Substitution(start))
+        if entry.op != "index" or entry.index is None:
+            return
+        for operand, features in kernel.others.items():
+            in_a_line = STRIP // operand.dtype.size
+            lines = -(-hint(features.extent) // in_a_line)
+            for first in range(0, positions * lines, self.threads):
+                line = variable("thread", self.threads) + first
+                position = entry.index * kernel.blocking.positions + floor_divide(line, lines)
+                at = start | {
+                    kernel.position: minimum(position, kernel.position.extent - 1),
+                    features: modulo(line, lines) * in_a_line,
+                }
+                (read,) = rewrite([operand], Substitution(at))
+                if read.op == "load" and not read.children:
+                    body.line(f"prefetch({body.one_access(read, 1)});")
 
     def _steps(self) -> None:
         """A step looks a tile up, fetches the one before that, and works on the one before that."""
@@ -226,6 +250,8 @@ class Tiles(Writer):
         body, held, width = self.body, self.tiling.held, hint(features.extent)
         run = UNIT // held.size
         units = _padded(features) // run
+        # Such units go straight from memory to the tile, and no thread waits for them.
+        is_copied = is_plain_row(operand, features) and operand.dtype is held and width % run == 0
         is_short = axis is self.kernel.row and isinstance(axis.extent, int)
         wanted = min(count, hint(axis.extent)) if is_short else count  # Rows never mix.
         with self.unrolled("turn", -(-wanted * units // self.threads)) as turn:
@@ -239,24 +265,12 @@ class Tiles(Writer):
                     exists &= holds(width - 1 - unit * run - n // whole * whole)
                     at = Substitution(self.at | {axis: first + row, features: unit * run + n})
                     (element,) = rewrite([operand], at, under(exists))
-                    if not n and self._is_copied(operand, features, element, run):
-                        source = body.address(element.attr, element.index)  # type: ignore[arg-type]
+                    if is_copied and not n and (source := body.one_access(element, run)):
                         body.line(f"copy_unit({target}, {source}, {body.value(exists)});")
                         return
                     elements.append(where(exists, cast(element, held), 0))
                 values = ", ".join(body.values(elements))
                 body.line(f"store_shared(({stored_as(held)}*)({target}), {values});")
-
-    def _is_copied(self, operand: Expr, features: Atom, first: Expr, run: int) -> bool:
-        """Whether a unit can go straight from memory to the tile, without any thread waiting."""
-        if (
-            not operand.op == first.op == "load"
-            or operand.args
-            or operand.dtype is not self.tiling.held
-        ):
-            return False
-        is_row = stride(operand.index, features) == 1 and hint(features.extent) % run == 0  # type: ignore[arg-type]
-        return is_row and self.body.is_one_access(first.attr, first.index, run)  # type: ignore[arg-type]
 
     def _work(self) -> None:
         body, kernel, tiling = self.body, self.kernel, self.tiling

@@ -205,14 +205,15 @@ class Body:
             self._in_words[element] = f"{pack}.words[{place * size // 4}]", place % (4 // size)
         return f"bool({element})" if node.dtype is DType.bool else element
 
-    def address(self, buffer: Buffer, index: Index) -> str:
-        self.values(values_in(index))
-        return "{} + {}".format(*self._address(buffer, index))
-
-    def is_one_access(self, buffer: Buffer, index: Index, count: int) -> bool:
-        """Whether so many elements from here on can move as one."""
-        base, offset = _base_and_offset(index)
-        return self._runs(buffer, base, range(offset, offset + count)) == [(offset, count)]
+    def one_access(self, first: Expr, count: int) -> str | None:
+        """The address of a load, if so many elements from there on can move as one."""
+        if first.op != "load" or first.index is None:
+            return None
+        base, offset = _base_and_offset(first.index)
+        if self._runs(first.attr, base, range(offset, offset + count)) != [(offset, count)]:
+            return None
+        self.values(values_in(first.index))
+        return "{} + {}".format(*self._address(first.attr, first.index))
 
     def _address(self, buffer: Buffer, index: Index) -> tuple[str, str]:
         return self._names[buffer], self.index(index)

@@ -26,13 +26,13 @@ from firesteel.ir.kinds.scan import Scan
 from firesteel.ir.kinds.scatter import Scatter
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
+from firesteel.targets.cuda.attention import Tiles
 from firesteel.targets.cuda.body import Body
 from firesteel.targets.cuda.geometry import choose_geometry
 from firesteel.targets.cuda.loops import Loops
+from firesteel.targets.cuda.nvrtc import Chip
 from firesteel.targets.cuda.operations import stored_as
 from firesteel.targets.cuda.prelude import with_prelude
-from firesteel.targets.cuda.attention import Tiles
-from firesteel.targets.cuda.nvrtc import Chip
 from firesteel.targets.cuda.products import Products
 from firesteel.targets.cuda.turns import ScanTurns, ScatterTurns
 from firesteel.targets.cuda.writer import Writer

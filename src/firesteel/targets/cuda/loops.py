@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from firesteel.ir import scalar
 from firesteel.ir.algebra import Substitution, ceil_divide, floor_divide, modulo
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, axes_of, hint, points_in
+from firesteel.ir.index import Index, axes_of, points_in
 from firesteel.ir.memory import Handle
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import TRUE, Expr, apply, identity, walk, where
@@ -18,7 +18,6 @@ from firesteel.targets.cuda.writer import Writer
 
 # A float32 sum that may take more turns than this adds in float64, so that it never stalls.
 _LONGEST_PLAIN_SUM = 512
-_FEW_BLOCKS = 256  # Their time is that of waiting for one load after another.
 _WHOLE_ROW = Point({}, TRUE)
 
 
@@ -44,7 +43,7 @@ class Loops(Writer):
         self.names: dict[Expr, Expr] = {}
         naming = Substitution({})
         scalar.rewrite(kernel.roots, naming, self._name)
-        self.named: dict = naming.values
+        self.with_names: dict = naming.values
 
     def _name(self, node: Expr) -> Expr:
         if node.op != "reduce":
@@ -53,8 +52,8 @@ class Loops(Writer):
         return self.names.setdefault(node, scalar.argument(Handle(name, ""), node.dtype))
 
     def write(self) -> None:
-        self.body.line("admit_next(), await_inputs();")
-        self.write_sweeps(fetches_ahead=hint(self.blocks) <= _FEW_BLOCKS)
+        self.begin()
+        self.write_sweeps(fetches_ahead=self.is_small)
 
     def write_sweeps(self, fetches_ahead: bool = False) -> None:
         """With `fetches_ahead`, a row that takes one turn waits for memory only once."""
@@ -103,7 +102,7 @@ class Loops(Writer):
 
         move = Substitution({**outer.coordinates, **place.coordinates})
         places = [value for store in stores for value in scalar.values_in(store.index)]
-        roots = [self.named[node] for node in (*terms, *(s.value for s in stores), *places)]
+        roots = [self.with_names[node] for node in (*terms, *(s.value for s in stores), *places)]
         copies = scalar.rewrite(roots, move, visit)
         when = exists & scalar.holds(-self.member) if place is _WHOLE_ROW else exists
         values = zip(stores, copies[len(terms) :], strict=False)
@@ -112,7 +111,7 @@ class Loops(Writer):
     def _sweep(self, sweep: Sweep, index_type: str) -> None:
         body, reductions = self.body, {}
         for node in sweep.reductions:  # two that differ only in what was folded away are one
-            reductions[self.named[node]] = node
+            reductions[self.with_names[node]] = node
         partials, writes = self._one_turn(list(reductions.values()), sweep.stores)
         if self.turns == 1:
             totals = body.values(list(partials.values()))
@@ -168,7 +167,7 @@ class Loops(Writer):
             # As in eager, a sum of -0.0 is 0.0.
             start = f"{total} + 0" if node.attr == "sum" else total
             result = results[node, row] = body.declare(C_TYPE[node.dtype], start)
-            body.bind(self._result(self.named[node], row), result)
+            body.bind(self._result(self.with_names[node], row), result)
             distance = geometry.team_stride
             while distance < min(span, WARP):
                 other = body.declare(

@@ -1,7 +1,7 @@
 """Products of tiles, in three ways that hold their results alike.
 
-A warp has 16 rows. Of each 8 columns, thread `4 * group + quarter` holds `2 * quarter` and the next,
-in row `group` and then in row `group + 8`.
+A warp has 16 rows. Of each 8 columns, thread `4 * group + quarter` holds `2 * quarter` and the
+next, in row `group` and then in row `group + 8`.
 
 A tile in shared memory is cut into strips that are 128 bytes wide. The eight 16-byte *units* of a
 strip's row are shuffled by the row's number, so that neither rows nor columns meet in a bank.
@@ -47,7 +47,8 @@ INLINE void scores(float (&sums)[N][4], const u8* own, const u8* other) {
     #pragma unroll
     for (int n = 0; n < 4 * N; ++n) {
       const float4 a = *(const float4*)(own + place<ROWS>(row + n % 4 / 2 * 8, unit));
-      const float4 b = *(const float4*)(other + place<8 * N>(n / 4 * 8 + 2 * quarter + n % 2, unit));
+      const u32 position = n / 4 * 8 + 2 * quarter + n % 2;
+      const float4 b = *(const float4*)(other + place<8 * N>(position, unit));
       sums[n / 4][n % 4] += fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x)));
     }
   }
@@ -118,7 +119,7 @@ INLINE uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
 _GROUP = """
 // The start, the bytes from strip to strip and from 8 rows to the next, and the shuffle's width.
 template <int ROWS> INLINE u64 described(const u8* tile) {
-  return shared_address(tile) / 16 | (u64)(ROWS * 128 / 16) << 16 | (1024ull / 16) << 32 | 1ull << 62;
+  return shared_address(tile) / 16 | u64(ROWS * 128 / 16) << 16 | 1024ull / 16 << 32 | 1ull << 62;
 }
 template <int ROWS, int DEPTH, int N>
 INLINE void scores(float (&sums)[N][4], const u8* own, const u8* other) {

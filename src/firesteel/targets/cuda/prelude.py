@@ -177,6 +177,8 @@ template <int LANES> INLINE float sum_of(float x) {
   for (int distance = 1; distance < LANES; distance *= 2) x += __shfl_xor_sync(~0u, x, distance);
   return x;
 }""",
+    "prefetch": """
+INLINE void prefetch(const void* line) { asm volatile("prefetch.L2 [%0];" :: "l"(line)); }""",
     "share_of": """
 // 2^x for a softmax, to which a subnormal share is nothing.
 INLINE float share_of(float x) {

@@ -37,7 +37,7 @@ class _Rows(Writer):
 
     def _begin(self) -> None:
         body, teams = self.body, self.threads // self.team
-        body.line("admit_next(), await_inputs();")
+        self.begin()
         body.line(f"const {body.index_type} row = block * {teams} + threadIdx.x / {self.team};")
         body.line(f"if (row >= {body.index(self.rows)}) return;")
 
@@ -89,7 +89,7 @@ class ScanTurns(_Rows):
         body.line(f"{c_type} carried = {literal(nothing.number, running.dtype)};")
         with body.block(f"for ({body.index_type} turn = 0; turn < {body.index(turns)}; ++turn)"):
             terms = [
-                where(exists, *rewrite(running.args, Substitution(place), under(exists)), nothing)
+                where(exists, rewrite(running.args, Substitution(place), under(exists))[0], nothing)
                 for place, exists in places
             ]
             own, *rest = body.values(terms)

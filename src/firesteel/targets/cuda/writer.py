@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index
+from firesteel.ir.index import Index, hint
 from firesteel.ir.memory import Handle
 from firesteel.ir.scalar import Expr, argument
 from firesteel.targets.cuda.body import Body
 from firesteel.targets.cuda.points import variable
+
+_FEW_BLOCKS = 256
 
 
 class Writer(ABC):
@@ -26,7 +28,16 @@ class Writer(ABC):
     @abstractmethod
     def write(self) -> None:
         """It calls `await_inputs()` before it touches memory that an earlier kernel may, and
-        `admit_next()` once the next kernel may start."""
+        may call `admit_next()` to let the next kernel start."""
+
+    @property
+    def is_small(self) -> bool:
+        """Whether its time is that of starting, and of waiting for one load after another."""
+        return hint(self.blocks) <= _FEW_BLOCKS
+
+    def begin(self) -> None:
+        """Beside a large kernel, the next one's blocks would gather where there is room first."""
+        self.body.line("admit_next(), await_inputs();" if self.is_small else "await_inputs();")
 
     def named(self, text: str, dtype: DType) -> Expr:
         """An expression that stands for this C."""
