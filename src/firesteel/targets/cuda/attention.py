@@ -135,7 +135,7 @@ class Tiles(Writer):
         self._find_place()
         if self.is_small:
             self._warm_the_cache()
-        self.begin()
+        body.line("await_inputs();")
         start = 0
         for number, each in enumerate(self.dots):
             body.line(f"u8* const own{number} = shared + {start};")
@@ -149,6 +149,8 @@ class Tiles(Writer):
         repeats = body.index(kernel.repeat.extent)
         with body.block(f"for (int repeat = 0; repeat < {repeats}; ++repeat)"):
             self._steps()
+        if self.is_small:  # Any sooner, its loads would queue behind a later product's.
+            body.line("admit_next();")
         self._finish()
 
     def _find_place(self) -> None:
