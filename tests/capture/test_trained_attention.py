@@ -78,6 +78,19 @@ def test_aten_can_run_what_was_traced(randn, device):
     assert not firesteel.report().to_dict()["library_calls"]
 
 
+@pytest.mark.parametrize("masking", ["none", "causal", "tensor"])
+def test_attention_that_the_library_fuses_is_left_to_it(masking, randn, device):
+    def attend(q, k, _v, mask):
+        mask = mask if masking == "tensor" else None
+        return F.scaled_dot_product_attention(q, k, k * 2, mask, is_causal=masking == "causal")
+
+    inputs = inputs_of(randn, device)
+    result = firesteel.compile(attend, strict=True)(*inputs)
+    torch.testing.assert_close(result, attend(*inputs))
+    (call,) = firesteel.report().to_dict()["library_calls"]
+    assert call.startswith("aten._scaled_dot_product")
+
+
 def with_a_trained_bias(q, k, v, _mask):
     return (q @ k.mT + v[..., 0].unsqueeze(2)).softmax(-1) @ v
 

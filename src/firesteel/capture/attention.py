@@ -18,7 +18,6 @@ from torch._higher_order_ops.flex_attention import flex_attention
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.nn.attention import SDPBackend
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
 from firesteel.capture.effects import written_storages
@@ -98,10 +97,18 @@ def _is_taken(query: Tensor, value: Tensor, dtype: torch.dtype, others: Sequence
     return heads * queries * keys >= FEWEST_SCORES and pays(device, shape, DType[name], True)
 
 
+def _ends_in_bmm(node: Node) -> bool:
+    """Whether torch chose no fused kernel. Asked about fake tensors, it never names one."""
+    step = example_of(node).grad_fn
+    while step and step.next_functions and not step.name().startswith(("Bmm", "ScaledDotProduct")):
+        step = step.next_functions[0][0]
+    return bool(step) and step.name().startswith("Bmm")
+
+
 def _in_math(node: Node) -> Call | None:
     given: dict[str, Any] = dict(zip(_SDPA, node.args, strict=False)) | node.kwargs
     tensors = {name: each for name, each in given.items() if isinstance(each, Node)}
-    if given.get("dropout_p") or not tensors.keys() <= set(_SDPA[:4]):
+    if given.get("dropout_p") or not tensors.keys() <= set(_SDPA[:4]) or not _ends_in_bmm(node):
         return None
     examples = given | {name: example_of(each) for name, each in tensors.items()}
     query, key, value = (examples[name] for name in _SDPA[:3])
@@ -118,9 +125,6 @@ def _in_math(node: Node) -> Call | None:
         return None
     if not _is_taken(query, value, query.dtype, [examples.get("attn_mask")]):
         return None
-    with query.fake_mode:
-        if torch._fused_sdp_choice(**examples) != SDPBackend.MATH.value:
-            return None
     operands = tuple(tensors[name] for name in _SDPA[:4] if name in tensors)
     return partial(_scaled_dot_product, given.get("is_causal"), given.get("scale")), operands
 
