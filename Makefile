@@ -4,8 +4,9 @@ INSTALLED := .venv/installed
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 PRETRAINED := tests/integrations/test_pretrained_models.py
+KERNEL_TESTS := $(addprefix tests/lowering/,attention test_gpu_products.py test_scatters_and_scans.py)
 
-.PHONY: demo test lint test-gpu test-tools test-models test-matrix bench scaling conformance
+.PHONY: demo test lint test-gpu test-kernels test-tools test-models test-matrix bench scaling conformance
 
 demo: $(INSTALLED)
 	$(BIN)/python -m examples.train_unet $(ARGS)
@@ -25,6 +26,18 @@ test-gpu: test-gpu-native test-gpu-cudaMallocAsync
 
 test-gpu-%:
 	PYTORCH_CUDA_ALLOC_CONF=backend:$* $(PYTHON) -m pytest -n auto --maxprocesses 8 --device cuda $(ARGS)
+
+# Attention, products, scatters and scans: as PTX for older chips, and under NVIDIA's sanitizer.
+test-kernels: test-sm86 test-sm75 test-memcheck test-racecheck
+
+test-sm%:
+	FIRESTEEL_CUDA_ARCH=$* $(PYTHON) -m pytest -n 3 --device cuda $(KERNEL_TESTS) $(ARGS)
+
+# With this allocator, the sanitizer knows where each tensor ends.
+test-%check:
+	PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync compute-sanitizer --tool $*check \
+		--target-processes all --kernel-name kns=firesteel --error-exitcode 1 \
+		$(PYTHON) -m pytest -n 3 --device cuda $(KERNEL_TESTS) $(ARGS)
 
 test-tools: .venv/integrations
 	$(BIN)/python -m pytest -m slow --ignore $(PRETRAINED) $(ARGS)

@@ -13,6 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -103,6 +104,28 @@ def test_a_second_start_traces_nothing(start, name):
     assert start(PROGRAMS[name]).check(*inputs).traces == 1
     warm = start(PROGRAMS[name]).check(*inputs)
     assert (warm.captures, warm.traces) == (0, 0)
+
+
+SUBGRAPHS = {  # Each with its meaning, since eager mode would trace these ops too.
+    "flex_attention": (
+        lambda f: lambda x: flex_attention(x, x, x, lambda score, *_: f(score)),
+        lambda f, x: f(x @ x.mT / 4).softmax(-1) @ x,
+    ),
+    "cond": (
+        lambda f: lambda x: torch.cond(x.sum() > 0, f, torch.exp, (x,)),
+        lambda f, x: f(x),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SUBGRAPHS)
+def test_a_subgraph_hits_and_another_misses(start, name):
+    (program, meaning), x, runs = SUBGRAPHS[name], torch.rand(1, 2, 20, 16), []
+    for function in (torch.sin, torch.cos, torch.sin):
+        run = start(program(function))
+        assert_close(run.compiled(x), meaning(function, x))
+        runs.append(run.counted())
+    assert [(run.captures, run.traces) for run in runs] == [(1, 1), (1, 1), (0, 0)]
 
 
 def test_numpy_code_hits_and_other_numpy_code_misses(start):

@@ -29,6 +29,15 @@ def test_as_a_backend_of_torch_compile():
     assert calls_in(firesteel.report().to_dict()) == [DEPTH]
 
 
+def test_each_stage_can_be_dumped(tmp_path, monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_DUMP", str(tmp_path))
+    model, x = Stack(), sample()
+    firesteel.reset()
+    assert_close(inferred(firesteel.compile(model, strict=True), x), inferred(model, x))
+    assert calls_in(firesteel.report().to_dict()) == [DEPTH]
+    assert list(tmp_path.glob("*/*launcher.py"))
+
+
 def test_under_the_run_command(tmp_path):
     (script := tmp_path / "job.py").write_text(
         f"import sys; sys.path.append({str(Path(__file__).parents[3])!r})\n"

@@ -70,7 +70,7 @@ def test_a_library_call_and_its_gradient(randn, launches, caplog, name, dtype):
     def function(*inputs):
         """With library calls beside it, so that there is enough to record."""
         result = call(*inputs).float()
-        return result.flatten()[:64].cumsum(0).sin().cumsum(0), result
+        return result.flatten()[:64].logcumsumexp(0).sin().logcumsumexp(0), result
 
     compiled, held = strictly(function), []
     for _ in range(5):
@@ -105,7 +105,7 @@ def test_a_template_that_misses_an_address_fails_its_trial(randn, launches, capl
 
 def test_intermediates_of_over_512_mebibytes(gpu, randn, launches):
     def loss(x, w):
-        return (x @ w).logsumexp(-1).cumsum(0)
+        return (x @ w).logsumexp(-1).logcumsumexp(0)
 
     x, w, compiled = randn(2048, 32), randn(32, 70_000), strictly(loss)
     for _ in range(4):
