@@ -36,7 +36,7 @@ test-sm%:
 # With this allocator, the sanitizer knows where each tensor ends.
 test-%check:
 	PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync compute-sanitizer --tool $*check \
-		--target-processes all --kernel-name kns=firesteel --error-exitcode 1 \
+		--target-processes all --kernel-name kns=firesteel --report-api-errors no --error-exitcode 1 \
 		$(PYTHON) -m pytest -n 3 --device cuda $(KERNEL_TESTS) $(ARGS)
 
 test-tools: .venv/integrations

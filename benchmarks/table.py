@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from benchmarks.results import Figures, Results, Row
 
 MODELS = ("inference", "training", "decoding")
-GROUPS = (*MODELS, "block")
+GROUPS = (*MODELS, "block", "attention")
 PEER = "the peer"
 FRONT_END_STAGES = ("capture", "autograd")
 

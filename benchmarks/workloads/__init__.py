@@ -9,8 +9,8 @@ _FLEX = ("causal", "window", "documents", "alibi", "soft_cap")
 @dataclass(frozen=True)
 class Entry:
     module: str  # has a function of the workload's name, from a `Setup` to a `Workload`
-    # Whole models ("inference", "training", "decoding") and a "block" count in the means.
-    # "attention", "host" and "depth" stand alone.
+    # Whole models ("inference", "training", "decoding"), "block" and "attention" count in means.
+    # "host" and "depth" stand alone.
     group: str
     devices: tuple[str, ...] = CPU  # where it runs unasked
     gibibytes: float = 2  # about what one process needs of a GPU

@@ -80,15 +80,19 @@ def test_aten_can_run_what_was_traced(randn, device):
 
 @pytest.mark.parametrize("masking", ["none", "causal", "tensor"])
 def test_attention_that_the_library_fuses_is_left_to_it(masking, randn, device):
-    def attend(q, k, _v, mask):
+    def attend(q, k, mask):
         mask = mask if masking == "tensor" else None
         return F.scaled_dot_product_attention(q, k, k * 2, mask, is_causal=masking == "causal")
 
-    inputs = inputs_of(randn, device)
-    result = firesteel.compile(attend, strict=True)(*inputs)
-    torch.testing.assert_close(result, attend(*inputs))
-    (call,) = firesteel.report().to_dict()["library_calls"]
-    assert call.startswith("aten._scaled_dot_product")
+    q, k, _, mask = inputs_of(randn, device)
+    kernels = [
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    ]
+    fused = [f"_scaled_dot_product_{each}{end}" for each in kernels for end in ("", "_backward")]
+    assert len(check_by_float64(attend, q, k, mask, library=fused)["library_calls"]) == 2
 
 
 def with_a_trained_bias(q, k, v, _mask):
