@@ -1,7 +1,7 @@
 """From Dynamo's graph to functional ATen graphs, forward and backward."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -100,7 +100,8 @@ def _trace(
 
         return disable(compile_graph) if role == "backward" else compile_graph
 
-    with applied(Scope.OWN_AUTOGRAD), eager_gradients(), attention_fused(module):
+    fused = attention_fused(module) if isinstance(module, GraphModule) else nullcontext()
+    with applied(Scope.OWN_AUTOGRAD), eager_gradients(), fused:
         # Dynamo's usual wrapper around this call would import most of Inductor first.
         return aot_module_simplified(
             module,
