@@ -12,7 +12,9 @@ from torch.nn.attention.flex_attention import (
 )
 
 import firesteel
+from firesteel.ir.dtypes import DType
 from firesteel.ir.kinds.attention import Attention
+from firesteel.targets.cuda.target import CudaTarget
 from tests.lowered import CPU, GPU, gpu_programs
 from tests.references import check_by_float64, interpreted
 
@@ -64,7 +66,8 @@ def random_case(seed, randn, device):
     rng = random.Random(seed)
     batch, groups, repeats = rng.randint(1, 3), rng.randint(1, 2), rng.choice([1, 1, 2, 3])
     queries, keys = rng.choice([1, 5, 64, 129, 200]), rng.choice([17, 128, 191, 300])
-    width = rng.choice([16, 20, 64, 80, 128, 256])
+    is_old = device != "cpu" and DType.bfloat16 not in CudaTarget.describe(device).matrix_units
+    width = rng.choice([16, 20, 64, 80, 128, 128 if is_old else 256])
     key_batch, value_width = (
         rng.choice([batch, batch, 1 if seed % 5 else batch]),
         rng.choice([width, width, 7, 48]),

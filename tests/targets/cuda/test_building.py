@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,13 +11,14 @@ import torch.nn.functional as F
 from click.testing import CliRunner
 
 from firesteel.cli.main import main
+from firesteel.ir.dtypes import DType
 from firesteel.ir.kinds.structured import Structured
 from firesteel.schedule.batching import batches_of
 from firesteel.targets.cuda import nvrtc
 from firesteel.targets.cuda.emitter import emit_kernel
 from firesteel.targets.cuda.graphs import chores
 from firesteel.targets.cuda.launch import Launches
-from firesteel.targets.cuda.target import chip_for, cuda_major
+from firesteel.targets.cuda.target import CudaTarget, chip_for, cuda_major
 from tests.lowered import GPU, gpu_programs
 from tests.models import zoo
 from tests.targets.cuda.programs import PROGRAMS
@@ -188,3 +190,12 @@ def test_nvrtc_keeps_no_cache_of_its_own(monkeypatch):
     )
     build_all(['extern "C" __global__ void kernel() {}'], [86])
     assert (b"--no-cache" in seen) == (nvrtc.version(cuda_major()) >= (12, 9))
+
+
+@pytest.mark.parametrize(("asked", "has_units"), [("", True), ("86", True), ("75", False)])
+def test_lowering_plans_for_the_chip_that_was_asked_for(asked, has_units, monkeypatch):
+    card = SimpleNamespace(multi_processor_count=132, max_threads_per_multi_processor=2048)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _name: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _name: (9, 0))
+    monkeypatch.setenv("FIRESTEEL_CUDA_ARCH", asked)
+    assert (DType.bfloat16 in CudaTarget.describe("cuda:0").matrix_units) == has_units

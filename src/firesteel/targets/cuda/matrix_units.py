@@ -80,17 +80,20 @@ INLINE void scores(float (&sums)[N][4], const u8* own, const u8* other) {
   const u32 lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane % 16;
   #pragma unroll
   for (int n = 0; n < 4 * N; ++n) sums[n / 4][n % 4] = 0;
+  float rest[N][4] = {};
   #pragma unroll
   for (int k = 0; k < DEPTH / 16; ++k) {
+    float (&half)[N][4] = k < CHAIN ? sums : rest;
     const uint4 a = load_matrices<false>(own + place<ROWS>(row, 2 * k + lane / 16));
     #pragma unroll
     for (int n = 0; n < N; n += 2) {
       const u32 at = place<8 * N>(8 * n + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2);
       const uint4 b = load_matrices<false>(other + at);
-      mma_TYPE(sums[n], a.x, a.y, a.z, a.w, b.x, b.y);
-      mma_TYPE(sums[n + 1], a.x, a.y, a.z, a.w, b.z, b.w);
+      mma_TYPE(half[n], a.x, a.y, a.z, a.w, b.x, b.y);
+      mma_TYPE(half[n + 1], a.x, a.y, a.z, a.w, b.z, b.w);
     }
   }
+  if (DEPTH > 16 * CHAIN) add_rest(sums, rest);
 }
 template <int N, int K>
 INLINE void mix(float (&sums)[N][4], const float (&weights)[K][4], const u8* other) {
@@ -108,7 +111,13 @@ INLINE void mix(float (&sums)[N][4], const float (&weights)[K][4], const u8* oth
 }
 """
 
-_AS_OPERAND = """
+_FOR_UNITS = """
+// Matrix units round each step of a sum towards zero, so a longer one is made in two halves.
+constexpr int CHAIN = 8;
+template <int N> INLINE void add_rest(float (&sums)[N][4], const float (&rest)[N][4]) {
+  #pragma unroll
+  for (int n = 0; n < 4 * N; ++n) sums[n / 4][n % 4] += rest[n / 4][n % 4];
+}
 INLINE uint4 as_operand(const float (&left)[4], const float (&right)[4]) {
   return {pair_of_TYPE(left[0], left[1]), pair_of_TYPE(left[2], left[3]),
           pair_of_TYPE(right[0], right[1]), pair_of_TYPE(right[2], right[3])};
@@ -124,10 +133,14 @@ template <int ROWS> INLINE u64 described(const u8* tile) {
 template <int ROWS, int DEPTH, int N>
 INLINE void scores(float (&sums)[N][4], const u8* own, const u8* other) {
   const u64 a = described<ROWS>(own + threadIdx.x / 128 * 64 * 128), b = described<8 * N>(other);
+  float rest[N][4];
   begin_products();
   #pragma unroll
-  for (int k = 0; k < DEPTH / 16; ++k)
-    wgmma(sums, a + place<ROWS>(0, 2 * k) / 16, b + place<8 * N>(0, 2 * k) / 16, k > 0);
+  for (int k = 0; k < DEPTH / 16; ++k) {
+    const u64 left = a + place<ROWS>(0, 2 * k) / 16, right = b + place<8 * N>(0, 2 * k) / 16;
+    wgmma(k < CHAIN ? sums : rest, left, right, k % CHAIN > 0);
+  }
+  if (DEPTH > 16 * CHAIN) await_products(), settle(sums), settle(rest), add_rest(sums, rest);
 }
 template <int N, int K>
 INLINE void mix(float (&sums)[N][4], const float (&weights)[K][4], const u8* other) {
@@ -153,7 +166,7 @@ def definitions(
     if multiplier is Multiplier.GROUP:
         mixes = "".join(_wgmma(dtype, width, is_from_registers=True) for width in sorted(widths))
         text = _wgmma(dtype, positions, is_from_registers=False) + mixes + _GROUP
-    return (_PLACE + _AS_OPERAND + text).replace("TYPE", str(dtype))
+    return (_PLACE + _FOR_UNITS + text).replace("TYPE", str(dtype))
 
 
 def _wgmma(dtype: DType, columns: int, is_from_registers: bool) -> str:

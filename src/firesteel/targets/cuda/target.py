@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -71,7 +72,11 @@ class CudaTarget(Target):
     def describe(name: str) -> Device:
         card = torch.cuda.get_device_properties(name)
         threads = card.multi_processor_count * card.max_threads_per_multi_processor
-        units = frozenset(dtype for dtype, arch in _TENSOR_CORES.items() if _arch_of(name) >= arch)
+        arch = _arch_of(name)
+        if asked := Settings().cuda_arch:
+            with suppress(ValueError):  # `chip_for` names the mistake.
+                arch = parse_arch(asked)
+        units = frozenset(dtype for dtype, oldest in _TENSOR_CORES.items() if arch >= oldest)
         return Device(name, "cuda", WARP, threads, units, heuristics.CUDA)
 
     @staticmethod
