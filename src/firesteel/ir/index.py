@@ -180,6 +180,11 @@ def axis(number: int, extent: Index) -> Atom:
     return Atom.intern("axis", number, extent)
 
 
+def coordinate(along: Atom) -> Index:
+    """No index has an axis of one point."""
+    return 0 if along.extent == 1 else along.index
+
+
 def monomial_of(atoms: Iterable[Atom]) -> Monomial:
     return tuple(sorted(atoms, key=lambda atom: atom.serial))
 

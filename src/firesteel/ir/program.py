@@ -56,6 +56,11 @@ class Kernel:
         return self.stores[0].buffer.device
 
     @property
+    def spare_number(self) -> int:
+        """No axis has this number, or a later one."""
+        return 1 + max(each.args[0] for each in self.axes)
+
+    @property
     def fixed_axes(self) -> tuple[Atom, ...]:
         """Those that no pass may cut, join or reorder."""
         return ()

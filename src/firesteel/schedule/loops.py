@@ -44,7 +44,7 @@ def split(kernel: K, old: Atom, length: Index) -> K:
     """Make an axis two, of which the second has this length."""
     count = exact_quotient(old.extent, length)
     assert count is not None
-    spare = 1 + max(each.args[0] for each in kernel.axes)
+    spare = kernel.spare_number
     slow, fast = axis(spare, count), axis(spare + 1, length)
     outer, inner = (
         [new for each in axes for new in ((slow, fast) if each is old else (each,))]

@@ -8,6 +8,7 @@ from firesteel.ir.algebra import Substitution, at_most, dense_strides, exact_quo
 from firesteel.ir.index import Atom, Index, Poly, axes_of, axis, dot, points_in, product
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
+from firesteel.ir.origin import Origin
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import Expr, cast
 from firesteel.schedule.heuristics import LARGEST_KERNEL, MOST_PARAMETERS
@@ -22,7 +23,7 @@ def merge(first: Kernel, second: Kernel) -> Kernel | str:
         return "they run on different devices"
     if len(first.nodes) + len(second.nodes) > LARGEST_KERNEL:
         return "the kernel would be too large"
-    if len({*first.parameters, *second.parameters}) > MOST_PARAMETERS:
+    if have_too_many_parameters(first, second):
         return "the kernel would have too many parameters"
     if refusal := _refusal(first, second):
         return refusal
@@ -38,6 +39,14 @@ def merge(first: Kernel, second: Kernel) -> Kernel | str:
         else:
             return merged
     return reason
+
+
+def have_too_many_parameters(first: Kernel, second: Kernel) -> bool:
+    return len({*first.parameters, *second.parameters}) > MOST_PARAMETERS
+
+
+def origins_of_both(first: Kernel, second: Kernel) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(first.origins + second.origins))
 
 
 def _refusal(first: Kernel, second: Kernel) -> str | None:
@@ -175,7 +184,7 @@ def _join(first: Kernel, second: Kernel) -> Kernel | None:
     if not stored.keys().isdisjoint(second.reads):
         second = second.rewritten(Substitution({}), forward)
     kept = tuple(store for store in first.stores if store.buffer not in second.writes)
-    origins = tuple(dict.fromkeys(first.origins + second.origins))
+    origins = origins_of_both(first, second)
     return normalise(replace(first, stores=kept + second.stores, origins=origins))
 
 

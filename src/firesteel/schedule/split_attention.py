@@ -17,7 +17,7 @@ from firesteel.ir.algebra import (
     modulo,
 )
 from firesteel.ir.device import Device
-from firesteel.ir.index import Atom, Index, axis, hint, nested_atoms, points_in
+from firesteel.ir.index import Atom, axis, coordinate, hint, nested_atoms, points_in
 from firesteel.ir.kinds.attention import (
     Attention,
     Blocks,
@@ -48,10 +48,6 @@ def split_along_keys(kernel: Attention, device: Device) -> list[Kernel]:
     return _in_parts(kernel, parts) if parts > 1 else [kernel]
 
 
-def _at(each: Atom) -> Index:
-    return 0 if each.extent == 1 else each.index
-
-
 def _with_heads_as_rows(kernel: Attention) -> Attention:
     head, row = kernel.batch[-1], kernel.row
     shared = [*kernel.others, *kernel.listed.args[1:]]
@@ -64,7 +60,7 @@ def _with_heads_as_rows(kernel: Attention) -> Attention:
             continue
         group, both = axis(head.args[0], groups), axis(row.args[0], row.extent * count)
         place = {
-            head: _at(group) * count + floor_divide(both.index, row.extent),
+            head: coordinate(group) * count + floor_divide(both.index, row.extent),
             row: modulo(both.index, row.extent),
         }
         if not any(both in each.axes for each in rewrite(shared, Substitution(place))):
@@ -73,9 +69,9 @@ def _with_heads_as_rows(kernel: Attention) -> Attention:
 
 
 def _in_parts(kernel: Attention, count: int) -> list[Kernel]:
-    part = axis(1 + max(each.args[0] for each in kernel.axes), count)
+    part = axis(kernel.spare_number, count)
     visit = axis(kernel.visit.args[0], ceil_divide(kernel.visit.extent, count))
-    dealt = {kernel.visit: minimum(_at(visit) * count + part.index, kernel.visit.extent - 1)}
+    dealt = {kernel.visit: minimum(coordinate(visit) * count + part.index, kernel.visit.extent - 1)}
 
     def share_of(blocks: Blocks) -> Blocks:
         own = apply("quot", blocks.count + value_of(count - 1 - part.index), count)

@@ -103,7 +103,7 @@ def _chunked(
             best = min(divisors, key=lambda n: (n % 16 != 0, abs(n - length)))
             stage = split(stage, cut, best)
             return stage, [*promoted, stage.inner[place]], TRUE, None
-    spare = 1 + max(each.args[0] for each in stage.axes)
+    spare = stage.spare_number
     part, point = axis(spare, ceil_divide(cut.extent, length)), axis(spare + 1, length)
     position = part.index * length + point.index
     exists = holds(cut.extent - 1 - position)

@@ -15,7 +15,8 @@ from firesteel.ir.memory import Buffer, Handle
 from firesteel.ir.program import Call, Kernel, Program, Step, named_in
 from firesteel.ir.scalar import rewrite
 from firesteel.schedule.fusion import fuse
-from firesteel.schedule.heuristics import LARGEST_INLINED, MOST_PARAMETERS
+from firesteel.schedule.heuristics import LARGEST_INLINED
+from firesteel.schedule.merging import have_too_many_parameters, origins_of_both
 from firesteel.schedule.uses import Uses
 
 MOST_SIBLINGS = 4  # each has its own copy of the kernel's code
@@ -41,25 +42,21 @@ def _as_siblings(first: Kernel, second: Kernel) -> Kernel | str:
         return "only products are siblings"
     if (first.left, first.row, first.depth) != (second.left, second.row, second.depth):
         return "they have different left operands"
-    if len(first.parts + second.parts) > MOST_SIBLINGS or _has_too_many_parameters(first, second):
+    if len(first.parts + second.parts) > MOST_SIBLINGS or have_too_many_parameters(first, second):
         return "the kernel would be too large"
     for one, other in (first, second), (second, first):
         touched = {*other.needs, *(buffer.storage for buffer in other.writes)}
         if any(buffer.storage in touched for buffer in one.writes):
             return "one touches what the other writes"
-    spare = 1 + max(each.args[0] for each in first.axes)
+    spare = first.spare_number
     columns = {old: axis(spare + n, old.extent) for n, old in enumerate(second.outer[1:])}
     moved = second.rewritten(Substitution({old: new.index for old, new in columns.items()}))
     return replace(
         first,
         outer=(*first.outer, *columns.values()),
         stores=first.stores + moved.stores,
-        origins=tuple(dict.fromkeys(first.origins + second.origins)),
+        origins=origins_of_both(first, second),
     )
-
-
-def _has_too_many_parameters(first: Kernel, second: Kernel) -> bool:
-    return len({*first.parameters, *second.parameters}) > MOST_PARAMETERS
 
 
 def _with_prologue(
@@ -90,11 +87,11 @@ def _with_prologue(
         return "their loops do not line up"
     (value,) = rewrite([store.value], Substitution(point))
     merged = product.replacing({left: value})
-    if store.buffer in merged.reads or _has_too_many_parameters(first, product):
+    if store.buffer in merged.reads or have_too_many_parameters(first, product):
         return "the product reads its result in another way"
     if not merged.is_intact:
         return "the epilogue needs its result too"
-    return replace(merged, origins=tuple(dict.fromkeys(first.origins + product.origins)))
+    return replace(merged, origins=origins_of_both(first, product))
 
 
 def _marked(step: Step, uses: Uses) -> Step:

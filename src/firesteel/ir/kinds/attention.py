@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from firesteel.ir.algebra import dense_strides, floor_divide
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, axes_of, hint, points_in, single_atom
+from firesteel.ir.index import Atom, axes_of, coordinate, hint, points_in, single_atom
 from firesteel.ir.kinds.contraction import is_plain_row, sum_of_products
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
@@ -168,7 +168,7 @@ def buffer_over(name: str, dtype: DType, axes: list[Atom], device: str) -> Expr:
     """A load, at each point of these axes, of a new dense buffer."""
     sizes = tuple(axis.extent for axis in axes)
     buffer = Buffer(name, name, dtype, device, sizes, dense_strides(sizes))
-    return load(buffer, buffer.whole.address([a.index if a.extent != 1 else 0 for a in axes]))
+    return load(buffer, buffer.whole.address(list(map(coordinate, axes))))
 
 
 class _Expansion:

@@ -33,7 +33,7 @@ class Scan(Structured):
 
     def expansion(self) -> list[Kernel]:
         (along,), kind = self.inner, self.running.attr
-        earlier = axis(1 + max(each.args[0] for each in self.axes), along.extent)
+        earlier = axis(self.spare_number, along.extent)
         (term,) = rewrite(self.running.args, Substitution({along: earlier.index}))
         so_far = where(holds(along.index - earlier.index), term, identity(kind, term.dtype))
         loops = Kernel(self.axes, (earlier,), self.stores, self.origins)

@@ -11,7 +11,7 @@ from firesteel.lowering.attention import kernels
 from firesteel.lowering.attention.kernels import Pair, Scoring
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.rules import Rules
-from firesteel.lowering.space import Site, number, widen
+from firesteel.lowering.space import Site, number
 
 rules = Rules()
 
@@ -41,8 +41,7 @@ def _attend(
     def logit(score: Expr, pair: Pair) -> Expr:
         if bias is None:
             return score * factor
-        at = [0 if n == 1 else i for n, i in zip(bias.sizes, pair[4 - bias.rank :], strict=True)]
-        return score * factor + widen(site.load(bias, at))
+        return score * factor + kernels.bias_at(site, bias, pair)
 
     output = site.builder.allocate(site.node.name, site.out).whole
     kernels.forward(site, shape, operands, Scoring(logit), [(output, lambda each: each.output)])

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from firesteel.ir.algebra import at_most, ceil_divide, exact_quotient, floor_divide, within
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, Index, axis, hint
+from firesteel.ir.index import Atom, Index, axis, coordinate, hint
 from firesteel.ir.kinds.attention import Attention, Blocking, Blocks, listed, mix, softmax_parts
 from firesteel.ir.kinds.contraction import dot
 from firesteel.ir.memory import View
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import TRUE, Expr, apply, cast, const, value_of, walk, where
 from firesteel.lowering.builder import Unsupported
-from firesteel.lowering.space import Site
+from firesteel.lowering.space import Site, widen
 
 TYPES = (DType.bfloat16, DType.float16, DType.float32)
 WIDEST = 256  # features: a row's sums stay in registers
@@ -139,8 +139,10 @@ def require_equal(site: Site, sizes: Sequence[Index], wanted: Sequence[Index]) -
         site.builder.host("equal", _CHECK_OF_SIZES, *pair, has_effects=True)
 
 
-def _at(each: Atom) -> Index:
-    return 0 if each.extent == 1 else each.index
+def bias_at(site: Site, bias: View, pair: Pair) -> Expr:
+    """Of a tensor that broadcasts to the scores."""
+    places = zip(bias.sizes, pair[len(pair) - bias.rank :], strict=True)
+    return widen(site.load(bias, [0 if size == 1 else place for size, place in places]))
 
 
 def _dense(positions: Index) -> Lists:
@@ -165,7 +167,7 @@ class _Kernel:
         extents = *sizes, lists.longest, shape.width, shape.value_width
         self.axes = [axis(number, extent) for number, extent in enumerate(extents)]
         *_, self.features, self.value_features = self.axes
-        batch, head, row, repeat, position, visit = map(_at, self.axes[:6])
+        batch, head, row, repeat, position, visit = map(coordinate, self.axes[:6])
         self.row, self.pair = (batch, head, row), Pair(batch, head, row, position)
         if is_by_key:
             sharer = floor_divide(repeat, shape.repeats)
@@ -181,12 +183,12 @@ class _Kernel:
             self.counts = listed(scoring.mask(self.pair), partial, full, lists.blocking)
 
     def operands(self, of: Operands) -> tuple[Expr, Expr, Expr]:
-        narrow, wide = _at(self.features), _at(self.value_features)
+        narrow, wide = coordinate(self.features), coordinate(self.value_features)
         query, key = of.query([*self.query, narrow]), of.key([*self.key, narrow])
         return query, key, of.value([*self.key, wide])
 
     def store(self, target: View, value: Expr, features: Atom | None) -> Store:
-        index = target.address([*self.row, *([_at(features)] if features else [])])
+        index = target.address([*self.row, *([coordinate(features)] if features else [])])
         return Store(target.buffer, index, cast(value, target.dtype, loose=True))
 
     def write(self, stores: Sequence[Store]) -> None:
@@ -237,7 +239,7 @@ def backward(
         kernel = _Kernel(site, shape, scoring, is_by_key)
         narrow, wide = kernel.features, kernel.value_features
         query, key, value = kernel.operands(of)
-        grad = cast(site.load(upstream.grad, [*kernel.query, _at(wide)]), value.dtype)
+        grad = cast(site.load(upstream.grad, [*kernel.query, coordinate(wide)]), value.dtype)
         score = dot(key, query, narrow) if is_by_key else dot(query, key, narrow)
         slope = dot(value, grad, wide) if is_by_key else dot(grad, value, wide)
         log2_total = site.load(upstream.log2_total, kernel.query)

@@ -22,7 +22,7 @@ from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.graph import Layout, Node
 from firesteel.lowering.panel_products import is_ours
 from firesteel.lowering.regions import Stages, pointwise_definition
-from firesteel.lowering.space import Site, number, widen
+from firesteel.lowering.space import Site, number
 
 FEWEST_KEYS, FEWEST_QUERIES = 32, 16
 WIDEST_FOR_A_CPU = 128
@@ -115,10 +115,7 @@ def lower(
     def logit(score: Expr, pair: Pair) -> Expr:
         score = score * factor * number(_plain(options.get("alpha", 1)), score.dtype)
         if added and (beta := _plain(options.get("beta", 1))):
-            at = [
-                0 if n == 1 else i for n, i in zip(added[0].sizes[::-1], pair[::-1], strict=False)
-            ]
-            score += widen(site.load(added[0], at[::-1])) * beta
+            score += kernels.bias_at(site, added[0], pair) * beta
         place = (pair.head * shape.queries + pair.query) * shape.keys + pair.key
         given = cast(score, scores.dtype, loose=True)
         read = site.load(logits, unravel(place, dense_strides(logits.sizes)))

@@ -13,7 +13,17 @@ from dataclasses import replace
 
 from firesteel.ir.algebra import Substitution, ceil_divide
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, Index, axes_of, axis, hint, points_in, single_atom, symbol
+from firesteel.ir.index import (
+    Atom,
+    Index,
+    axes_of,
+    axis,
+    coordinate,
+    hint,
+    points_in,
+    single_atom,
+    symbol,
+)
 from firesteel.ir.kinds.attention import Attention, features_of
 from firesteel.ir.kinds.contraction import sum_of_products
 from firesteel.ir.memory import Buffer
@@ -290,7 +300,6 @@ class Tiles:
         given = {each: load(getattr(self, each.op), held) for each in kernel.find("peak", "total")}
         for each, buffer in self.mixed.items():
             features = features_of(each)
-            feature = 0 if features.extent == 1 else features.index
-            given[each] = load(buffer, self._in_panel(features, feature, _LANE.index))
+            given[each] = load(buffer, self._in_panel(features, coordinate(features), _LANE.index))
         for store in kernel.replacing(given).stores:
             self._for_each_row(panel, store, *(a for a in self.sizes if a in axes_of(store.index)))
