@@ -71,6 +71,20 @@ def test_a_few_rows_times_a_quantised_weight_write_no_wide_copy_of_it(name, rows
     assert max(each.typical_bytes for step in program.steps for each in step.writes) < w.numel() / 2
 
 
+@pytest.mark.parametrize("name", ["scaled_after", "scaled_before"])
+@pytest.mark.parametrize(("depth", "is_symbolic"), [(255, False), (256, True)])
+def test_one_row_writes_no_wide_copy_whatever_the_sizes(name, depth, is_symbolic):
+    torch.manual_seed(0)
+    x, w = torch.randn(1, depth), torch.randint(-127, 128, (300, depth)).char()
+    scale, close = torch.rand(300) / 99, {"rtol": 1e-4, "atol": 1e-3}
+    if is_symbolic:
+        torch._dynamo.mark_dynamic(w, 0)
+        torch._dynamo.mark_dynamic(scale, 0)
+    [program] = interpreted(DEQUANTISED[name], x, w, scale, device=GPU, **close)
+    written = (each for kernel in program.kernels for each in kernel.writes)
+    assert max(each.typical_bytes for each in written) < w.numel() / 2
+
+
 def gated(x, gain, gate, up, down, bias):
     normed = F.rms_norm(x, x.shape[-1:], gain, 1e-6)
     return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down, bias)

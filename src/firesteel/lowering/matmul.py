@@ -41,7 +41,8 @@ def _product(site: Site, a: View, b: View) -> Expr:
     m, n, k = hint(rows), hint(b.sizes[-1]), hint(depth)
     is_generated = not batch and is_ours(site.device, a.dtype)
     has_a_vector = 1 in (rows, b.sizes[-1]) and m * n * k >= SMALLEST_MATRIX_FOR_A_VECTOR
-    if (depth == 1 and a.dtype.is_float) or (has_a_vector and is_generated):
+    is_reduction = has_a_vector and (is_generated or _computes_its_matrix(site, a))
+    if (depth == 1 and a.dtype.is_float) or is_reduction:
         return space.sum(space.read(a, dims=a_dims) * space.read(b, dims=b_dims), [last])
     if not is_generated:
         return _padded_product(site, None, a, b)
@@ -65,6 +66,13 @@ def _product(site: Site, a: View, b: View) -> Expr:
 def _is_computed(matrix: Node) -> bool:
     """Whether a weight is being dequantised, so that a library would need it written out."""
     return _is_widened(matrix) or _is_pointwise(_source(matrix))
+
+
+def _computes_its_matrix(site: Site, a: View) -> bool:
+    """One row times such a weight on a GPU. A plain reduction takes the sizes that no contraction
+    does."""
+    is_one_row = a.sizes[:-1] == (1,) and a.dtype in vector_products.TYPES
+    return site.device.kind == "cuda" and is_one_row and _is_computed(site.node.args[-1])
 
 
 def _padded_product(site: Site, bias: View | None, a: View, b: View) -> Expr:
@@ -128,7 +136,8 @@ def _linear(site: Site, bias: View, a: View, b: View, beta: Any, alpha: Any) -> 
         raise Unsupported
     space = site.space()
     is_vector = vector_products.takes(site, a, b, _is_computed(site.node.args[-1]))
-    if site.device.kind == "cuda" and a.sizes[1] != 1 and not is_vector:
+    is_generated = is_vector or a.sizes[1] == 1 or _computes_its_matrix(site, a)
+    if site.device.kind == "cuda" and not is_generated:
         return _padded_product(site, bias, a, b)
     try:
         return _product(site, a, b) + space.read(bias)

@@ -13,11 +13,11 @@ MOST_ROWS = 16
 MOST_ROWS_BEFORE_THE_LIBRARY = 8  # for a weight that it can take as it lies
 SMALLEST_WEIGHT = 1 << 14  # elements
 DEPTH_STEP = 4  # a thread's share of one matrix instruction
-_TYPES = (DType.bfloat16, DType.float16, DType.float32)
+TYPES = (DType.bfloat16, DType.float16, DType.float32)
 
 
 def takes(site: Site, a: View, b: View, is_computed: bool) -> bool:
-    if site.device.kind != "cuda" or a.rank != 2 or a.dtype not in _TYPES or b.dtype is not a.dtype:
+    if site.device.kind != "cuda" or a.rank != 2 or a.dtype not in TYPES or b.dtype is not a.dtype:
         return False
     rows, (depth, columns) = a.sizes[0], b.sizes
     if not (isinstance(rows, int) and isinstance(depth, int) and isinstance(columns, int)):

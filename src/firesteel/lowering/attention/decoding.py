@@ -4,7 +4,6 @@ shared keys for each head, and cuDNN makes a plan for each new length."""
 from typing import Any
 
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr, apply
 from firesteel.lowering.attention import kernels
@@ -14,8 +13,6 @@ from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site, number
 
 rules = Rules()
-
-MOST_QUERIES = 16
 
 
 @rules.lowers("_scaled_dot_product_flash_attention")
@@ -29,8 +26,7 @@ def _attend(
 ) -> list[View | None]:
     is_plain = all(isinstance(flag, int | float) and not flag for flag in flags)
     is_alone = not any(pick.users for pick in site.node.users if pick.args[1] != 0)
-    queries: Index = query.sizes[2]
-    if not (is_plain and is_alone and isinstance(queries, int) and queries <= MOST_QUERIES):
+    if not (is_plain and is_alone and kernels.is_decoding(query.sizes[2])):
         raise Unsupported
     shape, operands = kernels.of_views(site, query, key, value)
     usual = apply("rsqrt", number(shape.width, DType.float32))

@@ -25,7 +25,6 @@ rules = Rules()
 
 NO_MASK = 1 << 30  # the size of the one block that torch makes up in place of a mask
 _SMALLEST_TILE = 16
-_FEW_QUERIES = 16
 
 
 @dataclass(frozen=True)
@@ -94,9 +93,7 @@ class _Call:
         """For each head of keys. In eager, an infinity or a NaN spoils even the rows that do not
         see it, so such a head skips no block. A few queries could not repay the look."""
         shape, site = self.shape, self.site
-        if not self.mask.hides_blocks or (
-            isinstance(shape.queries, int) and shape.queries <= _FEW_QUERIES
-        ):
+        if not self.mask.hides_blocks or kernels.is_decoding(shape.queries):
             return None
         flags, every = site.temporary(DType.bool, (shape.key_batch, shape.groups)).whole, TRUE
         for x in tensors:

@@ -19,6 +19,7 @@ from firesteel.lowering.space import Site, widen
 
 TYPES = (DType.bfloat16, DType.float16, DType.float32)
 WIDEST = 256  # features: a row's sums stay in registers
+MOST_QUERIES_IN_DECODING = 16
 DENSE = Blocking(rows=1 << 30, positions=64, last_rows_are_heaviest=False)
 _CHECK_OF_SIZES = "{0} == {1} or torch._check(False, lambda: 'the sizes in attention differ')"
 LOG2_E = math.log2(math.e)
@@ -95,6 +96,10 @@ class Softmax(NamedTuple):
 
 
 Results = Sequence[tuple[View, Callable[[Softmax], Expr]]]
+
+
+def is_decoding(queries: Index) -> bool:
+    return isinstance(queries, int) and queries <= MOST_QUERIES_IN_DECODING
 
 
 def obstacle(device: Device, dtype: DType, shape: Shape) -> str | None:

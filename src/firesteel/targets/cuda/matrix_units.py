@@ -15,9 +15,9 @@ from enum import Enum
 
 from firesteel.ir.dtypes import DType
 from firesteel.targets.cuda.nvrtc import Chip
+from firesteel.targets.cuda.prelude import PTX_TYPES
 
 UNIT, STRIP = 16, 128  # bytes
-_PTX_TYPES = {DType.bfloat16: "bf16", DType.float16: "f16"}
 
 
 class Multiplier(Enum):
@@ -27,7 +27,7 @@ class Multiplier(Enum):
 
 
 def has_matrix_units(chip: Chip, dtype: DType) -> bool:
-    return chip.arch >= 80 and dtype in _PTX_TYPES
+    return chip.arch >= 80 and dtype in PTX_TYPES
 
 
 _PLACE = """
@@ -171,7 +171,7 @@ def definitions(
 
 def _wgmma(dtype: DType, columns: int, is_from_registers: bool) -> str:
     """An instruction names each of its registers, so each width has its own."""
-    count, kind = columns // 2, _PTX_TYPES[dtype]
+    count, kind = columns // 2, PTX_TYPES[dtype]
     sums = ", ".join(f"%{n}" for n in range(count))
     bound = ", ".join(f'"+f"(sums[{n // 4}][{n % 4}])' for n in range(count))
     if is_from_registers:

@@ -5,6 +5,7 @@ Narrow floats are held as their bits. Each conversion is an instruction on the c
 
 import re
 
+from firesteel.ir.dtypes import DType
 from firesteel.targets.torch_casts import e4m3_saturates
 
 _BASICS = """\
@@ -22,7 +23,7 @@ INLINE void await_inputs() {}
 #endif
 """
 
-_SIXTEEN_BITS = {"bfloat16": "bf16", "float16": "f16"}
+PTX_TYPES = {DType.bfloat16: "bf16", DType.float16: "f16"}
 
 # By the name that calls for it. A part uses only those above it.
 _PARTS = {
@@ -159,7 +160,7 @@ INLINE u32 pair_of_{dtype}(float low, float high) {{
   asm("cvt.rn.{kind}x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
 }}"""
-        for dtype, kind in _SIXTEEN_BITS.items()
+        for dtype, kind in PTX_TYPES.items()
     },
     **{
         f"mma_{dtype}": f"""
@@ -169,7 +170,7 @@ INLINE void mma_{dtype}(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }}"""
-        for dtype, kind in _SIXTEEN_BITS.items()
+        for dtype, kind in PTX_TYPES.items()
     },
     "sum_of": """
 template <int LANES> INLINE float sum_of(float x) {
