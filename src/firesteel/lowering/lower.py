@@ -223,9 +223,11 @@ class _Lowering:
         if updates.is_update(node) and (updated := self._update(site)):
             return updated
         if found := spelled_out.find(node):
-            with suppress(Unsupported):
+            try:
                 latest = self.builder.steps[self.last_write :]
                 return spelled_out.lower(site, found, self._value, latest)
+            except Unsupported as reason:
+                self.builder.cautions += spelled_out.cautions(node, reason)
         rule = RULES.find(node.op.removeprefix("_foreach_"))
         if rule is None or node.op.endswith((".out", "_out")):
             raise Unsupported

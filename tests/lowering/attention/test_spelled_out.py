@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import firesteel
 from firesteel.ir.kinds.attention import Attention
+from firesteel.lowering.attention import spelled_out
 from tests.lowered import GPU
 from tests.references import check_by_float64, interpreted
 
@@ -94,3 +96,34 @@ def scores_are_moved(q, k, v, _mask):
 def test_what_only_looks_like_it_is_left_alone(function, randn):
     report = check_by_float64(function, *inputs_of(randn, torch.float16), library=["bmm"])
     assert report["library_calls"] == {"aten.bmm.default": 2}
+
+
+def with_dropout(q, k, v, _bias):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(q, k, v, dropout_p=0.1)
+
+
+def with_a_trained_bias(q, k, v, bias):
+    return (q @ k.mT + bias).softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"), [(with_dropout, "dropout"), (with_a_trained_bias, "trained bias")]
+)
+def test_large_scores_that_are_stored_get_one_warning(function, cause, randn, monkeypatch):
+    monkeypatch.setattr(spelled_out, "LARGE_SCORES", 4 * 2 * 40 * 40)
+    compiled = firesteel.compile(function, strict=True, dynamic=False)
+
+    def check(length):
+        inputs = [*(randn(1, 2, length, 16, grad=True) for _ in "qkv"), randn(length, grad=True)]
+        torch.manual_seed(0)
+        found = compiled(*inputs)
+        torch.manual_seed(0)
+        torch.testing.assert_close(found, function(*inputs))
+        found.sum().backward()
+
+    check(39)
+    with pytest.warns(UserWarning, match=f"holds all its scores, because .*{cause}") as caught:
+        check(40)
+        check(41)
+    assert [each.filename for each in caught] == [__file__]

@@ -14,12 +14,14 @@ from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, axis, hint, product
 from firesteel.ir.memory import View
+from firesteel.ir.origin import Caution
 from firesteel.ir.program import Step, leaves
 from firesteel.ir.scalar import Expr, cast
 from firesteel.lowering.attention import kernels
 from firesteel.lowering.attention.kernels import Operands, Pair, Scoring, Softmax
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.graph import Layout, Node
+from firesteel.lowering.library import PICK
 from firesteel.lowering.panel_products import is_ours
 from firesteel.lowering.regions import Stages, pointwise_definition
 from firesteel.lowering.space import Site, number
@@ -39,15 +41,18 @@ _LONGEST_CHAIN = 24
 class Found:
     scores: Node
     softmax: Node
+    obstacle: str | None  # why the scores must be stored
 
 
 def find(mixing: Node) -> Found | None:
     if mixing.op not in ("mm.default", "bmm.default") or not isinstance(mixing.meta, Layout):
         return None
     sizes, node, chain = mixing.args[0].meta.sizes, mixing.args[0], {mixing}
-    while _is_like(node, sizes) and _is_a_copy(node) and node.meta.dtype.is_float:
+    while _is_like(node, sizes) and node.meta.dtype.is_float:
+        if not (_is_a_copy(node) or _is_dropout(node)):
+            break
         chain.add(node)
-        node = node.args[0]
+        node = node.args[0].args[0] if _is_dropout(node) else node.args[0]
     if node.family not in _SOFTMAXES or not _is_like(node, sizes):
         return None
     length, *later = node.meta.sizes[node.args[1] :] or [1]
@@ -56,8 +61,31 @@ def find(mixing: Node) -> Found | None:
     if (before := _way_from_scores(node.args[0], sizes, _LONGEST_CHAIN, {})) is None:
         return None
     chain.update([node, *before])
+    if any(map(_is_dropout, chain)):
+        return Found(before[0], node, "it has dropout")
     is_alone = all(chain.issuperset(each.users) for each in chain - {mixing})
-    return Found(before[0], node) if is_alone and mixing.args[1] not in chain else None
+    if not is_alone or mixing.args[1] in chain:
+        return Found(before[0], node, "they are used again, as by the gradient of a trained bias")
+    return Found(before[0], node, None)
+
+
+def cautions(mixing: Node, reason: Unsupported) -> list[Caution]:
+    """For attention that no kernel took."""
+    cause = str(reason) or "no kernel takes its inputs"
+    text = (
+        f"This attention holds all its scores, because {cause}."
+        " Its memory grows with the square of the length."
+    )
+    is_large = _are_large(product(mixing.args[0].meta.sizes))
+    return [Caution(mixing.origin, text)] if is_large and mixing.origin else []
+
+
+def _are_large(scores: Index) -> bool:
+    return 4 * hint(scores) >= LARGE_SCORES
+
+
+def _is_dropout(node: Node) -> bool:
+    return node.function is PICK and node.args[0].family == "native_dropout"
 
 
 def _is_like(node: Any, sizes: Sequence[Index]) -> bool:
@@ -98,6 +126,8 @@ def lower(
     site: Site, found: Found, value_of: Callable[[Node], View], steps: Sequence[Step]
 ) -> View:
     """`steps` are the latest ones, in which no tensor is changed."""
+    if found.obstacle:
+        raise Unsupported(found.obstacle)
     scores, logits = value_of(found.scores), value_of(found.softmax.args[0])
     *added, query, keys = map(value_of, found.scores.args)
     key = replace(keys, sizes=_swapped(keys.sizes), strides=_swapped(keys.strides))
@@ -149,7 +179,7 @@ def _as_heads(x: View) -> View:
 def pays(device: Device, shape: kernels.Shape, dtype: DType, trains: bool = False) -> bool:
     """Whether the kernel is faster than the library's products, or saves much memory."""
     heads, queries, keys = map(hint, (shape.heads, shape.queries, shape.keys))
-    if 4 * heads * queries * keys >= LARGE_SCORES:
+    if _are_large(heads * queries * keys):
         return True
     if keys < FEWEST_KEYS:
         return False
