@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 
 from sweeps import ledger
-from sweeps.conformance.running import is_generated, kind_of, run
+from sweeps.conformance.running import is_generated_at_times, kind_of, run
 from sweeps.conformance.samples import USUAL, VARIANTS, entries
 from sweeps.ledger import Outcome
 
@@ -30,7 +30,7 @@ def main() -> int:
 
     names = [name for name in entries() if options.only.search(name)][options.shard]
     outcomes = sweep(names, USUAL)
-    generated = [name for name in names if is_generated(outcomes[f"{name}/{USUAL}"])]
+    generated = [name for name in names if is_generated_at_times(outcomes[f"{name}/{USUAL}"])]
     for variant in options.variants:
         outcomes.update(sweep(generated, variant) if variant != USUAL else {})
     _print_summary(outcomes)

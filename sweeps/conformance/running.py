@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+from firesteel.lowering.lower import RULES
 from sweeps import ledger
 from sweeps.conformance.samples import VARIANTS, as_function, chosen_samples, entries
 from sweeps.judging import Reference
@@ -50,6 +51,13 @@ def _judge_together(entry: Any, samples: list[Any], setup: Setup) -> Outcome:
 def is_generated(outcome: Outcome) -> bool:
     """Whether kernels do all the work, or at least all but that of the gradient."""
     return outcome.kernels > 0 and all(op.startswith(BACKWARD) for op in outcome.library_calls)
+
+
+def is_generated_at_times(outcome: Outcome) -> bool:
+    """Whether each op that the library took has a rule, as a scatter does that only a few samples
+    leave to it."""
+    ops = (op for op in outcome.library_calls if not op.startswith(BACKWARD))
+    return outcome.kernels > 0 and all(RULES.find(op.removeprefix("aten.")) for op in ops)
 
 
 def kind_of(outcome: Outcome) -> str:
