@@ -37,6 +37,7 @@ ONE_IN_EACH_SCOPE = {patch.scope: name for name, patch in NEEDED.items()}.values
 # Without one of these, torch cannot so much as call a compiled function.
 VITAL = ("__call__", "compile", "check", "setstate")
 ONE_IN_EACH_MODULE = {n.partition(":")[0]: n for n in NEEDED if not n.endswith(VITAL)}.values()
+SAMPLE = {*ONE_IN_EACH_SCOPE, *(name for name in NEEDED if name.endswith(VITAL))}
 
 
 class Negate(torch.autograd.Function):
@@ -109,7 +110,9 @@ def assert_only_the_patch_is_lost(name):
     assert_close(with_torch_alone(program), expected)
 
 
-@pytest.mark.parametrize("name", NEEDED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n in SAMPLE else pytest.mark.slow) for n in NEEDED]
+)
 def test_a_target_with_another_signature(name, target):
     *_, function, put = target
     source = "lambda *arguments, novelty=None, **more: function(*arguments, **more)"
