@@ -75,6 +75,8 @@ def chosen_samples(entry: Any, name: str, device: str, most: int | None) -> list
     random.Random(name).shuffle(samples)
     chosen = []
     for sample in samples:
+        if "batch_norm" in entry.name:  # Its samples share running statistics, which it changes.
+            sample = sample.transform(_copy)
         if variant.inputs == "noncontiguous":
             sample = sample.noncontiguous()
         elif variant.inputs == "special":
@@ -87,6 +89,11 @@ def chosen_samples(entry: Any, name: str, device: str, most: int | None) -> list
         if len(chosen) == most:
             break
     return chosen
+
+
+def _copy(value: Any) -> Any:
+    is_tensor = torch.is_tensor(value)
+    return value.detach().clone().requires_grad_(value.requires_grad) if is_tensor else value
 
 
 def _with_special_values(name: str, value: Any) -> Any:
