@@ -273,6 +273,12 @@ def test_dropout_of_everything_draws_no_random_numbers(compile):
     return compile(lambda x: (F.dropout(x, 1.0), F.dropout(x, 0.5)))(torch.randn(50))
 
 
+@matches_eager(needs=["respell_trivial_dropout"])
+def test_dropout_at_a_symbolic_rate_draws_as_eager_does(compile):
+    drop = compile(lambda x, rate: F.dropout(x, rate) + torch.rand(x.shape), dynamic=True)
+    return [drop(torch.randn(50), rate) for rate in (0.5, 1.0, 0.0, 0.25, 1.0)]
+
+
 @matches_eager(rules=["byte_resize"], needs=["byte_resize"])
 def test_bytes_are_resized_with_eager_rounding(compile):
     image = torch.randint(256, (1, 3, 4, 4), dtype=torch.uint8)
