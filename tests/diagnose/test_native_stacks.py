@@ -18,6 +18,13 @@ from firesteel.diagnose import stacks
 stacks.exit_as(stacks.run_with_stacks([sys.executable, sys.argv[1]], os.environ, full={full}))
 """
 NO_CORE = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+# On a busy machine, a job this short could be dead before the watcher has attached.
+ONCE_WATCHED = """import os, pathlib, time
+for _ in range(1000):
+    if "TracerPid:\\t0" not in pathlib.Path("/proc/self/status").read_text():
+        break
+    time.sleep(0.01)
+"""
 
 # Machine code without symbols or unwind tables, as a linked kernel is.
 KERNEL = """
@@ -110,7 +117,7 @@ def test_crash_in_a_kernel_names_it_even_under_faulthandler(tmp_path):
 
 def test_crash_in_a_library_call_shows_the_line_that_it_came_from(tmp_path):
     launcher, places = "pass\nos.abort()", [(1, "/app/model.py", 7), (2, "/app/model.py", 8)]
-    source = f"""import os
+    source = f"""{ONCE_WATCHED}
 from firesteel.diagnose.kernel_map import announce_launcher
 exec(compile({launcher!r}, announce_launcher({launcher!r}, {places!r}), "exec"))
 """
@@ -119,9 +126,9 @@ exec(compile({launcher!r}, announce_launcher({launcher!r}, {places!r}), "exec"))
 
 
 def test_full_keeps_the_interpreters_frames(tmp_path):
-    status, errors = finish(watch(tmp_path, "import os; os.abort()", full=True))
+    status, errors = finish(watch(tmp_path, f"{ONCE_WATCHED}os.abort()", full=True))
     assert status == -signal.SIGABRT
-    assert "job.py:2 in <module>" in errors and "Py_RunMain" in errors
+    assert "job.py:7 in <module>" in errors and "Py_RunMain" in errors
 
 
 def test_handled_signals_threads_and_exit_status_pass_through(tmp_path):
