@@ -1,5 +1,6 @@
 """An OpInfo entry's samples, as one function of their tensors."""
 
+import copy
 import functools
 import random
 import re
@@ -76,7 +77,7 @@ def chosen_samples(entry: Any, name: str, device: str, most: int | None) -> list
     chosen = []
     for sample in samples:
         if "batch_norm" in entry.name:  # Its samples share running statistics, which it changes.
-            sample = sample.transform(_copy)
+            sample = sample.transform(copy.deepcopy)
         if variant.inputs == "noncontiguous":
             sample = sample.noncontiguous()
         elif variant.inputs == "special":
@@ -89,11 +90,6 @@ def chosen_samples(entry: Any, name: str, device: str, most: int | None) -> list
         if len(chosen) == most:
             break
     return chosen
-
-
-def _copy(value: Any) -> Any:
-    is_tensor = torch.is_tensor(value)
-    return value.detach().clone().requires_grad_(value.requires_grad) if is_tensor else value
 
 
 def _with_special_values(name: str, value: Any) -> Any:

@@ -11,9 +11,9 @@ from typing import Any, cast
 import torch
 from torch._guards import detect_fake_mode, tracing
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import Graph, GraphModule, Interpreter, Node
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_leaves
+from torch.fx import Graph, GraphModule, Interpreter, Node, Proxy
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, guard_scalar
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from firesteel.ir.origin import Origin
 
@@ -26,6 +26,17 @@ SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 def example_of(node: Node) -> Any:
     """The node's fake value, in a graph from Dynamo or from AOTAutograd."""
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+def specialised(tree: Any, *kinds: type) -> Any:
+    """With a guarded constant for each proxy of such a symbolic number, unless data decides it."""
+
+    def constant_if_known(proxy: Proxy) -> Any:
+        value = example_of(proxy.node)
+        is_known = isinstance(value, kinds) and not free_unbacked_symbols(value)
+        return guard_scalar(value) if is_known else proxy
+
+    return tree_map_only(Proxy, constant_if_known, tree)
 
 
 def fake_mode_of(module: GraphModule) -> Any:

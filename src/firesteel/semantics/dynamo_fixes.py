@@ -28,7 +28,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.lists import BaseListVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
-from firesteel.capture.nodes import example_of
+from firesteel.capture.nodes import specialised
 from firesteel.compat.patching import Original
 
 _ORDERED_WITH_NUMBERS = int, float, torch.Tensor
@@ -204,10 +204,7 @@ def respell_trivial_dropout(
         given = dict(zip(("input", "p", "training", "inplace"), positional, strict=False)) | named
         x, rate = given.get("input"), given.get("p", 0.5)
         trains = given.get("training", given.get("train", True))
-        if isinstance(rate, torch.fx.Proxy):  # Dropout would fix a symbolic rate in any case.
-            symbolic = example_of(rate.node)
-            if isinstance(symbolic, torch.SymFloat) and not free_unbacked_symbols(symbolic):
-                rate = guard_scalar(symbolic)
+        rate = specialised(rate, torch.SymFloat)  # Dropout would fix it in any case.
         is_known = isinstance(rate, int | float) and 0 <= rate <= 1
         if is_known and given.get("inplace", False) is False:
             if rate == 0 or trains is False:

@@ -9,11 +9,8 @@ import torch
 from torch._dynamo.utils import tensortype_to_dtype
 from torch._dynamo.variables import BaseListVariable, NumpyNdarrayVariable, TensorVariable
 from torch._dynamo.variables.lists import SizeVariable
-from torch.fx import Proxy
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
-from torch.utils._pytree import tree_map_only
 
-from firesteel.capture.nodes import example_of
+from firesteel.capture.nodes import example_of, specialised
 from firesteel.compat.patching import Original
 from firesteel.reporting.journal import Journal
 from firesteel.semantics.graph_breaks import break_graph
@@ -59,16 +56,10 @@ def keep_long_integers(
     if place is not None and rest and len(args := rest[0]) > place:
         is_size = target in (*_CLASSES, "new") and not isinstance(args[place], list | tuple)
         if not is_size:
-            data = tree_map_only(Proxy, _constant_if_known, args[place])
+            data = specialised(args[place], torch.SymInt, torch.SymBool)
             rest = (*args[:place], data, *args[place + 1 :]), *rest[1:]
     return original(graph, kind, target, *rest, **more)
 
 
 def _is_legacy(cls: Any) -> bool:
     return any(cls.value is each for each in _CLASSES)
-
-
-def _constant_if_known(proxy: Proxy) -> Any:
-    value = example_of(proxy.node)
-    is_known = isinstance(value, torch.SymInt | torch.SymBool) and not free_unbacked_symbols(value)
-    return guard_scalar(value) if is_known else proxy

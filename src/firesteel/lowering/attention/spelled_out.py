@@ -48,11 +48,9 @@ def find(mixing: Node) -> Found | None:
     if mixing.op not in ("mm.default", "bmm.default") or not isinstance(mixing.meta, Layout):
         return None
     sizes, node, chain = mixing.args[0].meta.sizes, mixing.args[0], {mixing}
-    while _is_like(node, sizes) and node.meta.dtype.is_float:
-        if not (_is_a_copy(node) or _is_dropout(node)):
-            break
+    while _is_like(node, sizes) and node.meta.dtype.is_float and (source := _weights_before(node)):
         chain.add(node)
-        node = node.args[0].args[0] if _is_dropout(node) else node.args[0]
+        node = source
     if node.family not in _SOFTMAXES or not _is_like(node, sizes):
         return None
     length, *later = node.meta.sizes[node.args[1] :] or [1]
@@ -82,6 +80,13 @@ def cautions(mixing: Node, reason: Unsupported) -> list[Caution]:
 
 def _are_large(scores: Index) -> bool:
     return 4 * hint(scores) >= LARGE_SCORES
+
+
+def _weights_before(node: Node) -> Node | None:
+    """What a copy or a dropout was made from."""
+    if _is_dropout(node):
+        return node.args[0].args[0]
+    return node.args[0] if _is_a_copy(node) else None
 
 
 def _is_dropout(node: Node) -> bool:
