@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 pytest.register_assert_rewrite("tests.eager", "tests.programs")
@@ -13,6 +15,10 @@ def pytest_configure(config):
 
         # Importing torch's op database freezes such flags, so no test can set this one itself.
         torch.backends.cudnn.allow_tf32 = False
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk torch, transformers and diffusers again
 
 
 @pytest.fixture(scope="session")
@@ -64,10 +70,12 @@ def mesh():
 
 @pytest.fixture(autouse=True)
 def own_graphs(request):
-    """Tests share built kernels, but none takes a whole graph that another has cached."""
+    """Tests share built kernels, but none sees another's report or takes a graph that it cached."""
     import torch
 
-    torch.compiler.reset()
+    import firesteel
+
+    firesteel.reset()
     with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
         yield
 
