@@ -37,7 +37,6 @@ ONE_IN_EACH_SCOPE = {patch.scope: name for name, patch in NEEDED.items()}.values
 # Without one of these, torch cannot so much as call a compiled function.
 VITAL = ("__call__", "compile", "check", "setstate")
 ONE_IN_EACH_MODULE = {n.partition(":")[0]: n for n in NEEDED if not n.endswith(VITAL)}.values()
-SAMPLE = {*ONE_IN_EACH_SCOPE, *(name for name in NEEDED if name.endswith(VITAL))}
 
 
 class Negate(torch.autograd.Function):
@@ -111,7 +110,7 @@ def assert_only_the_patch_is_lost(name):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in SAMPLE else pytest.mark.slow) for n in NEEDED]
+    "name", [pytest.param(n, marks=() if n.endswith(VITAL) else pytest.mark.slow) for n in NEEDED]
 )
 def test_a_target_with_another_signature(name, target):
     *_, function, put = target
