@@ -1,9 +1,9 @@
 """The loops of a kernel with reductions. Vectors run along its rows, or across its columns."""
 
 from firesteel.ir.access import fastest_axis
-from firesteel.ir.algebra import dense_strides
+from firesteel.ir.algebra import flat_position
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, bounds, dot, hint, points_in
+from firesteel.ir.index import Index, bounds, hint, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import REDUCTIONS, Expr, identity
@@ -60,7 +60,7 @@ class Reduction:
                 terms_in_lane // lanes if isinstance(terms_in_lane, int) else terms_in_lane
             )
         totals = [_Accumulator(row, node, lanes, terms_in_lane) for node in sweep.reductions]
-        place = dot([axis.index for axis in inner], dense_strides([axis.extent for axis in inner]))
+        place = flat_position(inner)
         recalled = [node for node, first in self.first_sweep.items() if first < position]
 
         def body(point: Point) -> None:
