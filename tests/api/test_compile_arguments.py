@@ -9,11 +9,6 @@ import torch
 import firesteel
 
 
-@pytest.fixture(autouse=True)
-def fresh():
-    firesteel.reset()
-
-
 def facts():
     return firesteel.report().to_dict()
 

@@ -28,8 +28,7 @@ class Net(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def fresh():
-    firesteel.reset()
+def seeded():
     torch.manual_seed(0)
 
 

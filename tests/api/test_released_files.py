@@ -24,7 +24,6 @@ def test_a_pickled_model_loads_and_is_compiled(name, monkeypatch, tmp_path):
             "torch's own wrapper holds Dynamo's objects, and a path, as 2.13 on Linux had them"
         )
     monkeypatch.chdir(tmp_path)  # One of them names its cache by a relative path.
-    firesteel.reset()
     stored = torch.load(RELEASED / f"{name}.pt", weights_only=False)
     torch.testing.assert_close(stored["model"](stored["input"]), stored["output"])
     report = firesteel.report().to_dict()

@@ -51,7 +51,6 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path / "cache"))
-    firesteel.reset()
     yield
     sys.modules.pop("faulty", None)
     firesteel.reset()

@@ -228,7 +228,6 @@ def test_fault_in_a_backward_graph(when, stage):
 @pytest.mark.no_kernels("strict mode raises before any is loaded")
 @pytest.mark.parametrize("when", ["compiling", "running"])
 def test_strict_raises_and_names_the_op(when):
-    firesteel.reset()
     compiled = firesteel.compile(sixty_ops, backend=Picky("erf", when=when), strict=True)
     with pytest.raises(CompilerError, match="failed for erf") as caught:
         compiled(torch.randn(3))
@@ -236,7 +235,6 @@ def test_strict_raises_and_names_the_op(when):
 
 
 def test_users_error_is_no_fault_of_the_backend():
-    firesteel.reset()
     compiled = firesteel.compile(lambda x, index: x[index], backend="aot_eager")
     with pytest.raises(IndexError, match="index 7 is out of bounds"):
         compiled(torch.ones(3), torch.tensor([7]))

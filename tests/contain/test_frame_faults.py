@@ -56,7 +56,6 @@ def test_a_call_that_cannot_be_traced_costs_only_itself():
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_entry_point_contains_faults_in_capture_too(fullgraph):
-    firesteel.reset()
     compiled = torch.compile(
         lambda x: hashes_its_shape(x), backend="firesteel", fullgraph=fullgraph, dynamic=True
     )
@@ -66,7 +65,6 @@ def test_entry_point_contains_faults_in_capture_too(fullgraph):
 
 @pytest.mark.no_kernels("strict mode raises first")
 def test_strict_raises_a_fault_in_capture():
-    firesteel.reset()
     with pytest.raises(CompilerError, match=r"capture failed.*unhashable"):
         firesteel.compile(lambda x: hashes_its_shape(x), strict=True, dynamic=True)(torch.ones(4))
 
@@ -279,8 +277,6 @@ def test_a_sequential_is_compiled_when_its_caller_runs_as_python(is_patched):
 
 
 def test_sequentials_beyond_their_shared_limit_still_have_their_layers_compiled():
-    firesteel.reset()
-
     class Wave(nn.Module):
         def forward(self, x):
             return x.sin() * 2
@@ -296,7 +292,6 @@ def test_sequentials_beyond_their_shared_limit_still_have_their_layers_compiled(
 
 
 def test_a_sequential_that_is_compiled_in_place():
-    firesteel.reset()
     model, x = nn.Sequential(nn.Tanh(), nn.SiLU()), torch.randn(4, 8)
     expected = model(x)
     model.compile(backend="firesteel")
@@ -306,8 +301,6 @@ def test_a_sequential_that_is_compiled_in_place():
 
 @pytest.mark.no_kernels("every frame runs as Python")
 def test_a_fault_in_capturing_a_torch_layer_with_hooks_is_contained(monkeypatch):
-    firesteel.reset()
-
     def fail(*_args, **_kwargs):
         raise AssertionError("planted")
 

@@ -67,7 +67,6 @@ def test_training_goes_on_past_faults_in_forward_and_backward(monkeypatch, stage
 @pytest.mark.parametrize("stage", planting.BY_STAGE)
 def test_strict_raises(monkeypatch, stage):
     planting.BY_STAGE[stage](monkeypatch, ["tanh"])
-    firesteel.reset()
     compiled = firesteel.compile(lambda x, f: f(x), strict=True, verify=stage == "verify")
     assert compiled(torch.zeros(8), torch.cos).sum() == 8
     with pytest.raises(CompilerError) as caught:
@@ -129,7 +128,6 @@ def test_graph_runs_in_aten_when_nothing_compiles(monkeypatch):
 @pytest.mark.no_kernels("the warning is raised first")
 def test_warning_can_be_made_an_error(monkeypatch, recwarn):
     planting.in_lowering(monkeypatch, ["tanh"])
-    firesteel.reset()
     warnings.filterwarnings("error", message="Firesteel")
     with pytest.raises(UserWarning, match="lowering failed"):
         firesteel.compile(lambda x: x.tanh())(torch.ones(2))

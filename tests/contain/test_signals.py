@@ -26,7 +26,6 @@ def time_is_up(*_):
 
 @pytest.fixture(autouse=True)
 def handler():
-    firesteel.reset()
     before = signal.signal(signal.SIGUSR1, time_is_up)
     yield
     signal.signal(signal.SIGUSR1, before)

@@ -44,7 +44,6 @@ def test_honest_rounding_passes(dtype):
         scores = (hidden @ hidden.T).softmax(-1)
         return scores @ hidden, (x - x.mean()).sum(), hidden.argmax(1)
 
-    firesteel.reset()
     torch.manual_seed(0)
     x, weight = (torch.randn(rows, 48).to(dtype).requires_grad_() for rows in (40, 48))
     firesteel.compile(block, verify=True, strict=True)(x, weight)[0].sum().backward()
@@ -64,7 +63,6 @@ def test_wrong_decomposition_is_found_above_the_aten_graph(monkeypatch):
 
 
 def test_users_error_is_raised_as_usual():
-    firesteel.reset()
     with pytest.raises(IndexError):
         firesteel.compile(lambda x, i: x[i] + 1, verify=True)(torch.ones(2), torch.tensor([5]))
     assert not firesteel.report().to_dict()["fallbacks"]
@@ -81,7 +79,6 @@ def test_compiled_optimizer_steps_once():
 
 
 def test_float32_gradients_under_autocast_are_judged_as_16_bit_ones():
-    firesteel.reset()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), nn.GELU(), nn.Dropout(0.1))
     with torch.autocast("cpu"):

@@ -44,6 +44,5 @@ def test_each_product_is_timed_once_and_the_result_is_eagers(monkeypatch, tmp_pa
 def test_the_winner_is_used(monkeypatch, tmp_path, winner, calls):
     monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(autotune, "_race", lambda *_: winner)
-    firesteel.reset()
     step(firesteel.compile(network, strict=True, mode="max-autotune"))
     assert sum(firesteel.report().to_dict()["library_calls"].values()) == calls

@@ -6,7 +6,6 @@ import firesteel
 @pytest.fixture
 def compiles_cleanly():
     """A tool takes no `strict`, so the report must show that all went well."""
-    firesteel.reset()
     yield
     report = firesteel.report().to_dict()
     assert report["fallbacks"] == []

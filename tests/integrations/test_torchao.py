@@ -33,7 +33,6 @@ def test_a_few_rows_times_a_weight_only_tensor(name, rows, device, randn):
     quantize_(layer, recipe(name))
     x = randn(rows, 1024, dtype=torch.bfloat16)
     exact = x.double() @ layer.weight.dequantize().double().t() + layer.bias
-    firesteel.reset()
     compiled = firesteel.compile(layer, strict=True, fullgraph=True)
     for _ in range(4):  # On a GPU, the later calls are replayed.
         assert_as_close_as_eager([compiled(x)], [layer(x)], [exact])

@@ -66,7 +66,6 @@ def test_lightning_fits_and_logs(compile):
         trainer.fit(compile(model), DataLoader(tiny.samples(14), batch_size=4))
         return trainer.callback_metrics["loss"], tiny.weights(model)
 
-    firesteel.reset()
     assert_close(fit(compile), fit(lambda model: model))
     report = firesteel.report().to_dict()
     # Dynamo itself can fail on `self.log`, which then runs as Python.

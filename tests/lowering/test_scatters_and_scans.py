@@ -37,7 +37,6 @@ def test_repeated_positions_give_what_the_cpu_gives(name, randn, device):
     """A GPU's eager kernels race there."""
     inputs = randn(3, 9, 21), torch.tensor([4, 0, 8, 4, 0, 4], device=device), randn(3, 6, 21)
     expected = SCATTERS[name](*(each.cpu().clone() for each in inputs))
-    firesteel.reset()
     assert_same(firesteel.compile(SCATTERS[name], strict=True)(*inputs).cpu(), expected)
     assert not firesteel.report().to_dict()["library_calls"]
 

@@ -32,7 +32,6 @@ def test_a_training_step_matches_eager_with_no_arithmetic_left_to_aten(make, dev
     torch.manual_seed(0)
     model, loss_of = make(device)
     model.to(device)
-    firesteel.reset()
     twin = copy.deepcopy(model)
     whole = firesteel.compile(lambda: loss_of(twin), strict=True)
     expected = step(model, loss_of)

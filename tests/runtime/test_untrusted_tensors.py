@@ -106,7 +106,6 @@ def test_backward_under_a_mode_that_forward_did_not_have(mode, randn, device):
 
 @pytest.mark.parametrize("left", [0, 60])
 def test_input_whose_storage_was_freed_is_refused(left, randn):
-    firesteel.reset()
     compiled, x = firesteel.compile(wave), randn(2, 10)[1]
     compiled(x)
     x.untyped_storage().resize_(left)
@@ -117,7 +116,6 @@ def test_input_whose_storage_was_freed_is_refused(left, randn):
 
 @pytest.mark.parametrize("is_first", [True, False])
 def test_input_that_is_freed_before_backward(is_first, randn):
-    firesteel.reset()
     compiled, weight = firesteel.compile(wave), randn(4, 5, grad=True)
     for _ in range(not is_first):
         compiled(weight + 1).sum().backward()

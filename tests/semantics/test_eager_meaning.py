@@ -127,7 +127,6 @@ def test_penalty_under_a_checkpoint(compile):
 
 
 def test_strict_raises_at_a_double_backward():
-    firesteel.reset()
     with pytest.raises(CompilerError, match="create_graph"):
         penalise(firesteel.compile(lambda x: x.sin(), strict=True), leaf(3))
 
@@ -216,7 +215,6 @@ def test_input_that_eager_mode_does_not_save_may_be_overwritten(compile):
 
 
 def test_overwriting_what_eager_mode_saves_is_an_error():
-    firesteel.reset()
     batch = torch.randn(3)
     loss = firesteel.compile(lambda x, w: (x * w).sum())(batch, leaf(3))
     batch.zero_()
@@ -226,7 +224,6 @@ def test_overwriting_what_eager_mode_saves_is_an_error():
 
 
 def test_loss_does_not_keep_its_batch_after_backward():
-    firesteel.reset()
     loss_of, weight = firesteel.compile(lambda x, w: (x * w).sum(), strict=True), leaf(3)
     loss_of(torch.randn(3), weight).backward()
     batch = torch.randn(3)

@@ -23,7 +23,6 @@ def calls_in(report):
 
 def test_as_a_backend_of_torch_compile():
     model, x = Stack(), sample()
-    firesteel.reset()
     compiled = torch.compile(model, backend="firesteel")  # A fallback's warning would be an error.
     assert_close(inferred(compiled, x), inferred(model, x))
     assert calls_in(firesteel.report().to_dict()) == [DEPTH]
@@ -32,7 +31,6 @@ def test_as_a_backend_of_torch_compile():
 def test_each_stage_can_be_dumped(tmp_path, monkeypatch):
     monkeypatch.setenv("FIRESTEEL_DUMP", str(tmp_path))
     model, x = Stack(), sample()
-    firesteel.reset()
     assert_close(inferred(firesteel.compile(model, strict=True), x), inferred(model, x))
     assert calls_in(firesteel.report().to_dict()) == [DEPTH]
     assert list(tmp_path.glob("*/*launcher.py"))
@@ -82,7 +80,6 @@ def test_a_language_models_training():
 
 @pytest.mark.parametrize("bucket_megabytes", [0.002, 25])
 def test_in_ddps_buckets(mesh, bucket_megabytes):
-    firesteel.reset()
     plain, x = Stack(), sample().requires_grad_()
     model = DistributedDataParallel(copy.deepcopy(plain), bucket_cap_mb=bucket_megabytes)
     compiled = firesteel.compile(model, strict=True)

@@ -35,7 +35,6 @@ def test_equal_blocks_are_traced_once():
 
 def test_so_they_are_under_torchs_own_spelling():
     model, x = Stack(), sample().requires_grad_()
-    firesteel.reset()
     torch.testing.assert_close(torch.compile(model, backend="firesteel")(x), model(x))
     assert [block["calls"] for block in firesteel.report().to_dict()["blocks_reused"]] == [DEPTH]
 

@@ -18,7 +18,6 @@ def test_one_query_over_a_growing_cache_is_generated(randn, groups, mask_shape, 
         function = torch.ops.aten._scaled_dot_product_cudnn_attention
         return function(query, keys, values, bias, False, scale=scale)[0]
 
-    firesteel.reset()
     compiled = firesteel.compile(attend, strict=True)
     for length in (9, 64, 1001):
         query, (keys, values) = randn(2, 4, 1, 16), (randn(2, groups, length, 16) for _ in "kv")

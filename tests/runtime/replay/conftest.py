@@ -1,6 +1,5 @@
 import pytest
 
-import firesteel
 from firesteel.runtime.replay.recording import Recording
 from tests.runtime.replay import stand_in
 
@@ -18,5 +17,4 @@ def replays(device, monkeypatch):
     monkeypatch.setattr(Recording, "replay", counted)
     if device == "cpu":
         stand_in.install(monkeypatch)
-    firesteel.reset()
     return seen
