@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 2  # 1 had no busy time, and a GPU's peak was of allocated memory
+EXPORTERS = ("onnxruntime", "openvino")
 
 
 @dataclass

@@ -12,6 +12,8 @@ import torch
 import torch._dynamo  # noqa: F401  (every compiler needs it, so its import counts for none)
 
 from benchmarks.check import Sample
+from benchmarks.peers import Exported
+from benchmarks.results import EXPORTERS
 from benchmarks.workloads import WORKLOADS
 from benchmarks.workloads.setup import Results, Setup, Workload
 
@@ -21,7 +23,9 @@ PROFILED_STEPS = 3
 SHORTEST_BURST = 5  # steps on a GPU, between two waits for it
 
 
-def _compile(function: Any, compiler: str, device: str) -> Any:
+def _compile(function: Any, compiler: str, device: str, dynamic_shapes: Any) -> Any:
+    if compiler in EXPORTERS:
+        return Exported(function, compiler, dynamic_shapes)
     if compiler == "eager":
         return function
     if compiler.startswith("firesteel"):
@@ -47,7 +51,8 @@ def _sample(results: Results) -> Sample:
 class Subject:
     def __init__(self, workload: str, compiler: str, device: str) -> None:
         self.name, self.compiler, self.device = workload, compiler, device
-        self.dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        is_narrow = device != "cpu" or WORKLOADS[workload].is_narrow
+        self.dtype = torch.bfloat16 if is_narrow else torch.float32
         # The compiler's own imports happen as a model is wrapped, and belong to its first call.
         self.wrapping_seconds = 0.0
         self._module = importlib.import_module(f"benchmarks.workloads.{WORKLOADS[workload].module}")
@@ -60,11 +65,13 @@ class Subject:
 
     def _build(self, dtype: torch.dtype) -> Workload:
         torch.manual_seed(0)
-        return getattr(self._module, self.name)(Setup(self.device, dtype, self._wrap))
+        return getattr(self._module, self.name)(
+            Setup(self.device, dtype, self._wrap, self.compiler in EXPORTERS)
+        )
 
-    def _wrap(self, function: Any) -> Any:
+    def _wrap(self, function: Any, dynamic_shapes: Any = None) -> Any:
         start = time.perf_counter()
-        wrapped = _compile(function, self.compiler, self.device)
+        wrapped = _compile(function, self.compiler, self.device, dynamic_shapes)
         self.wrapping_seconds += time.perf_counter() - start
         return wrapped
 

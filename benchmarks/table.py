@@ -72,7 +72,7 @@ def render_tables(results: Results) -> str:
     return "\n\n".join([f"{describe_machine(results)}.", *parts]) + "\n"
 
 
-def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def markdown_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     if not rows:
         return ""
     lines = [heading, ["---"] * len(heading), *rows]
@@ -117,7 +117,7 @@ def _summary(results: Results) -> str:
                 )
                 worst_cell = f"{_ratio(figure, subset[worst])} ({worst})"
                 lines.append([label, _ratio(figure, mean), worst_cell, str(len(subset))])
-    return _table(["Figure", "Geometric mean", "Worst", "Workloads"], lines)
+    return markdown_table(["Figure", "Geometric mean", "Worst", "Workloads"], lines)
 
 
 def _figure_table(results: Results, figure: str) -> str:
@@ -139,7 +139,9 @@ def _figure_table(results: Results, figure: str) -> str:
         means = [_ratio(figure, statistics.geometric_mean(f.values())) for f in against.values()]
         lines.append(["**Geometric mean**", *[""] * len(compilers), *means])
     relation = "Share of" if figure == "peak_bytes" else "Speed-up over"
-    return _table(["Workload", *compilers, *(f"{relation} {rival}" for rival in against)], lines)
+    return markdown_table(
+        ["Workload", *compilers, *(f"{relation} {rival}" for rival in against)], lines
+    )
 
 
 def _busy(results: Results) -> str:
@@ -153,7 +155,7 @@ def _busy(results: Results) -> str:
         return "" if not busy else duration(busy) + (f", {step / busy:.2f}x" if step else "")
 
     lines = [[name, *(cell(row, c) for c in compilers)] for name, row in rows if compilers]
-    return _table(["Workload", *compilers], lines)
+    return markdown_table(["Workload", *compilers], lines)
 
 
 def _bandwidth(results: Results) -> str:
@@ -163,7 +165,7 @@ def _bandwidth(results: Results) -> str:
             steps = [row.figure(compiler, "step_seconds") for compiler in compilers]
             shares = [f"{row.copy_seconds / step:.0%}" if step else "" for step in steps]
             lines.append([name, f"{row.bytes_moved / row.copy_seconds / 1e9:.0f} GB/s", *shares])
-    return _table(["Block", "A copy of as many bytes", *compilers], lines)
+    return markdown_table(["Block", "A copy of as many bytes", *compilers], lines)
 
 
 def _host_cost(results: Results) -> str:
@@ -173,7 +175,7 @@ def _host_cost(results: Results) -> str:
         if row.group == "host" and (ours or theirs):
             share = f"{ours / theirs:.2f}x" if ours and theirs else ""
             lines.append([*(_cell(row, compiler, "step_seconds") for compiler in compilers), share])
-    return _table([*compilers, "Share of inductor"], lines)
+    return markdown_table([*compilers, "Share of inductor"], lines)
 
 
 def _depth(results: Results) -> str:
@@ -187,7 +189,7 @@ def _depth(results: Results) -> str:
             cold = map(duration, (first_call, front_end, own))
             lines.append([name, *cold, duration(warm) if warm else ""])
     heading = ["Workload", "First call", "PyTorch's tracing", "Firesteel's stages", "Filled caches"]
-    return _table(heading, lines)
+    return markdown_table(heading, lines)
 
 
 def _workloads(results: Results) -> str:
@@ -198,7 +200,9 @@ def _workloads(results: Results) -> str:
             calls = sum(ours.report["library_calls"].values())
             facts = [str(ours.report["kernels"]), str(calls), f"{ours.difference:.0e}"]
         lines.append([name, row.sizes, *facts])
-    return _table(["Workload", "Sizes", "Kernels", "Library calls", "Difference from eager"], lines)
+    return markdown_table(
+        ["Workload", "Sizes", "Kernels", "Library calls", "Difference from eager"], lines
+    )
 
 
 def _failures(results: Results) -> str:
@@ -208,4 +212,4 @@ def _failures(results: Results) -> str:
         for compiler, figures in row.figures.items()
         if (problem := figures.failure or figures.mismatch)
     ]
-    return _table(["Workload", "Compiler", "Problem"], lines)
+    return markdown_table(["Workload", "Compiler", "Problem"], lines)

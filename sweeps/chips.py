@@ -61,7 +61,10 @@ def forced(vectors: str) -> Iterator[list[Kernel]]:
 def cross_build(kernels: Sequence[Kernel]) -> str | None:
     """Build for every platform. Says what is wrong, if anything is."""
     for platform, chip in PLATFORMS.items():
-        codes = [_emit(CpuTarget(chip, threads=2), kernel, "kernel") for kernel in kernels]
+        codes = [
+            _emit(CpuTarget(chip, CpuTarget.describe("cpu")), kernel, "kernel")
+            for kernel in kernels
+        ]
         jobs = [job for code in codes for job in jobs_of(code)]
         for built in build_all(jobs, Cache(cache_folder())):
             if built.code is None:

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 
 from firesteel.compat import private
+from firesteel.schedule.segments import Segments
 
 _PAGE = mmap.PAGESIZE
 _NO_ACCESS = 0
@@ -45,8 +46,11 @@ class Guarded:
 
     @contextmanager
     def for_kernels(self) -> Iterator[None]:
-        """What is compiled in this context allocates its buffers here."""
-        with mock.patch.object(private, "empty_strided_cpu", self.allocate):
+        """What is compiled in this context allocates its buffers here, and none in an arena."""
+        with (
+            mock.patch.object(private, "empty_strided_cpu", self.allocate),
+            mock.patch.object(Segments, "passing", return_value={}),
+        ):
             yield
 
 

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 CPU, GPU, BOTH = ("cpu",), ("cuda",), ("cpu", "cuda")
 _FLEX = ("causal", "window", "documents", "alibi", "soft_cap")
+_EXPORTED = (
+    "bert_base_16 bert_base_128 bert_base_512 vit_base resnet50 efficientnet_b0 vae_decoder".split()
+)
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,8 @@ class Entry:
     group: str
     devices: tuple[str, ...] = CPU  # where it runs unasked
     gibibytes: float = 2  # about what one process needs of a GPU
+    is_exported: bool = False  # whether ONNX Runtime and OpenVINO can run it
+    is_narrow: bool = False  # whether it is in bfloat16 on a CPU too
 
 
 WORKLOADS = {
@@ -30,7 +35,11 @@ WORKLOADS = {
     "bert": Entry("language", "inference"),
     "llama": Entry("language", "inference"),
     "llama_decoding": Entry("language", "inference"),
-    "resnet50": Entry("vision", "inference"),
+    **{name: Entry("exportable", "inference", is_exported=True) for name in _EXPORTED},
+    "smollm_decoding": Entry("exportable", "decoding", is_exported=True),
+    "smollm_bfloat16_decoding": Entry("exportable", "decoding", is_narrow=True),
+    "smollm_int8_decoding": Entry("exportable", "decoding"),
+    "smollm_int4_decoding": Entry("exportable", "decoding"),
     "flux_fp8": Entry("diffusion", "inference", BOTH, 3),
     "pndm_loop": Entry("diffusion", "inference"),
     "sdxl": Entry("sdxl", "inference", GPU, 6),

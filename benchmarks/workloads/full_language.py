@@ -39,9 +39,9 @@ class Int8Linear(nn.Module):
 class Int4Linear(nn.Module):
     """Two weights to a byte, with a scale for each group of them."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: nn.Linear, group: int = GROUP) -> None:
         super().__init__()
-        groups = linear.weight.detach().unflatten(1, (-1, GROUP))
+        groups = linear.weight.detach().unflatten(1, (-1, group))
         self.scale = nn.Parameter(groups.abs().amax(2, keepdim=True) / 7, requires_grad=False)
         rounded = (groups / self.scale).round_().clamp_(-7, 7).add_(8).to(torch.uint8)
         packed = rounded[..., ::2] | rounded[..., 1::2] << 4

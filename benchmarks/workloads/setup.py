@@ -16,7 +16,8 @@ Results = dict[str, list[Tensor]]
 class Setup:
     device: str
     dtype: torch.dtype
-    compile: Callable[[Any], Any]
+    compile: Callable[..., Any]  # An exporter also takes the sizes that vary.
+    exports: bool = False
 
     def pick(self, *, cpu: T, gpu: T) -> T:
         return cpu if self.device == "cpu" else gpu
@@ -48,6 +49,7 @@ class Workload:
     sizes: str
     # The least that a step must read and write, for those that memory bandwidth bounds.
     bytes_moved: int | None = None
+    weight_bytes: int | None = None  # that a step's products must read
 
 
 def replace_linears(module: nn.Module, wrap: Callable[[nn.Linear], nn.Module]) -> nn.Module:

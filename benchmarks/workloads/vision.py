@@ -1,17 +1,10 @@
-"""ResNets from transformers, with random weights."""
+"""A ResNet from transformers, with random weights."""
 
 from transformers import ResNetConfig, ResNetForImageClassification
 
-from benchmarks.workloads.setup import Setup, Workload, inference_step, training_step
+from benchmarks.workloads.setup import Setup, Workload, training_step
 
 CLASSES = 1000
-
-
-def resnet50(setup: Setup) -> Workload:
-    config = ResNetConfig(num_labels=CLASSES)
-    model = setup.compile(setup.build(lambda: ResNetForImageClassification(config)).eval())
-    images = setup.randn(1, 3, 224, 224)
-    return Workload(inference_step(lambda: model(images).logits), "1 image of 224 x 224")
 
 
 def resnet18_training(setup: Setup) -> Workload:

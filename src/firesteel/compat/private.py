@@ -24,6 +24,13 @@ cpu_has_bfloat16_products = torch.cpu._is_avx512_bf16_supported
 Operator, OpOverload = torch._ops.OperatorBase, torch._ops.OpOverload
 
 
+def cpu_cache_bytes() -> int:
+    """Of the second level, or 0 if it is not known."""
+    if hasattr(torch.cpu, "get_capabilities"):  # from torch 2.11
+        return torch.cpu.get_capabilities().get("l2_cache_size", 0)
+    return _bindings._cpu._L2_cache_size()
+
+
 def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 

@@ -6,6 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from firesteel.ir.index import Atom, Index, Poly, axes_of, coefficient, hint, nested_atoms
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
+from firesteel.ir.scalar import Expr, walk
+
+Access = tuple[Buffer, Index]
+
+
+def accesses_in(value: Expr) -> list[Access]:
+    return [(n.attr, n.index) for n in walk([value]) if n.op == "load" and n.index is not None]
+
+
+def largest_access(value: Expr) -> Access | None:
+    """Among those whose places depend on the loops alone."""
+    direct = (a for a in accesses_in(value) if isinstance(a[1], Poly) and not a[1].values)
+    return max(direct, key=lambda each: footprint(*each), default=None)
 
 
 def stride(index: Index, axis: Atom) -> Index | None:

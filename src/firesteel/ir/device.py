@@ -32,6 +32,7 @@ class Device:
     threads: int  # that run at once
     matrix_units: frozenset[DType]  # the types that have instructions for matrix products
     tuning: Tuning
+    cache_bytes: int = 1 << 19  # the second level, which a CPU's core has to itself
 
 
 Devices = Mapping[str, Device]  # by name

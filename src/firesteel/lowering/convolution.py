@@ -1,4 +1,4 @@
-"""Convolutions run channels-last, as our own matrix products or as library calls.
+"""Convolutions run channels-last, as a CPU's own kernels or as library calls.
 
 The copies to and from that layout are ordinary stages, so they mostly fuse away.
 """
@@ -11,9 +11,9 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import hint
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr
-from firesteel.lowering import direct_convolution as direct
 from firesteel.lowering.builder import Unsupported
-from firesteel.lowering.direct_convolution import CHANNELS_LAST
+from firesteel.lowering.cpu_products import in_order
+from firesteel.lowering.direct_convolution import Convolution
 from firesteel.lowering.graph import Layout
 from firesteel.lowering.library import call_for
 from firesteel.lowering.rules import Rules
@@ -21,6 +21,7 @@ from firesteel.lowering.space import Result, Site, widen
 
 rules = Rules()
 
+CHANNELS_LAST = (0, 2, 3, 1)
 FEWEST_CHANNELS = 8
 
 
@@ -33,10 +34,7 @@ def _require_gain(x: View, weight: View, groups: Any) -> None:
 
 
 def _rearranged(site: Site, x: View) -> View:
-    copy = site.temporary(x.dtype, x.sizes, CHANNELS_LAST)
-    space = site.space(x.sizes)
-    site.store(copy.whole, space.result(space.load(x)))
-    return copy.whole
+    return in_order(site, x, x.dtype, CHANNELS_LAST)
 
 
 def _channels_last(layout: Layout | None) -> Layout | None:
@@ -47,9 +45,10 @@ def _channels_last(layout: Layout | None) -> Layout | None:
 def _convolution(site: Site, x: View, weight: View, bias: View | None, *settings: Any) -> Expr:
     if any(operand and operand.dtype is not x.dtype for operand in (weight, bias)):
         raise Unsupported  # Tracing lets this mistake through. The library will name it.
-    space, spacing = site.space(), direct.spacing_of(site, x, *settings)
-    total = direct.forward(site, x, weight, spacing) if spacing else None
-    if total is None:
+    space, is_transposed = site.space(), settings[3]
+    if ours := Convolution.of(site, x, weight, *settings):
+        total = (ours.input_gradient if is_transposed else ours.output)(x, site.out.sizes)
+    else:
         _require_gain(x, weight, settings[-1])
         # oneDNN adds the bias as it goes. cuDNN would take another pass, which we can fuse.
         bias, theirs = (None, bias) if site.device.kind == "cpu" else (bias, None)
@@ -64,31 +63,28 @@ def _convolution_backward(
     site: Site, grad: View, x: View, weight: View, bias_sizes: Any, *settings_and_mask: Any
 ) -> list[Result | None]:
     *settings, asked = settings_and_mask
-    _require_gain(x, weight, settings[-1])
-    spacing, spaces = (
-        direct.spacing_of(site, x, *settings),
-        [site.space(x.sizes), site.space(weight.sizes)],
-    )
-    totals = [
-        ours(site, grad, x, weight, spacing) if spacing and is_asked else None
-        for ours, is_asked in zip(
-            (direct.input_gradient, direct.weight_gradient), asked, strict=False
-        )
-    ]
-    left = [is_asked and total is None for total, is_asked in zip(totals, asked, strict=False)]
-    if any(left):
-        layouts = [
-            _channels_last(out) if wanted else None
-            for out, wanted in zip(site.outs, left, strict=False)
-        ]
-        tensors = [_rearranged(site, each) for each in (grad, x, weight)]
-        args = (*tensors, bias_sizes, *settings, [*left, False])
-        for position, result in enumerate(call_for(site, site.node.function, args, layouts)):
-            totals[position] = spaces[position].load(result) if result else totals[position]
+    spaces, is_transposed = [site.space(x.sizes), site.space(weight.sizes)], settings[3]
+    totals: list[Expr | None] = [None, None]
+    if grad.dtype is x.dtype is weight.dtype and (
+        ours := Convolution.of(site, x, weight, *settings)
+    ):
+        if asked[0]:
+            totals[0] = (ours.output if is_transposed else ours.input_gradient)(grad, x.sizes)
+        if asked[1]:
+            totals[1] = ours.weight_gradient(*((x, grad) if is_transposed else (grad, x)))
+    else:
+        _require_gain(x, weight, settings[-1])
+        if any(asked[:2]):
+            outs = zip(site.outs, asked[:2], strict=False)
+            layouts = [_channels_last(out) if is_asked else None for out, is_asked in outs]
+            tensors = [_rearranged(site, each) for each in (grad, x, weight)]
+            args = (*tensors, bias_sizes, *settings, [*asked[:2], False])
+            found = call_for(site, site.node.function, args, layouts)
+            totals = [each and space.load(each) for space, each in zip(spaces, found, strict=True)]
     results = [None if t is None else s.result(t) for s, t in zip(spaces, totals, strict=True)]
     return [*results, _bias_gradient(site, grad) if asked[2] else None]
 
 
 def _bias_gradient(site: Site, grad: View) -> Result:
-    space, summed = site.space(grad.sizes), [0, 2, 3]
+    space, summed = site.space(grad.sizes), [0, *range(2, grad.rank)]
     return space.without(summed).result(space.sum(space.read(grad), summed))

@@ -1,122 +1,172 @@
-"""Convolutions and their gradients as matrix products over a padded, channels-last image."""
+"""A CPU's convolutions and their gradients, as contractions over channels-last images.
 
-import math
+An image is seen as [batch, groups, channels, *pixels], and a weight as [groups, outs, channels,
+*window]. Padding is a mask on the image. A transposed convolution is the gradient of a plain one.
+"""
+
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from firesteel.ir.algebra import dense_strides, within
+from firesteel.ir.algebra import ceil_divide, exact_quotient, floor_divide, minimum, modulo, within
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint, product
+from firesteel.ir.kinds import contraction
+from firesteel.ir.kinds.contraction import WindowContraction
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import TRUE, Expr, cast, inside, where
-from firesteel.lowering.panel_products import dot, is_ours, pays
-from firesteel.lowering.space import Site
+from firesteel.ir.scalar import TRUE, Expr, holds, inside, where
+from firesteel.lowering import cpu_products
+from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.cpu_products import in_order
+from firesteel.lowering.space import Site, Space
 
-CHANNELS_LAST = (0, 2, 3, 1)
-SUMMED = (4, 5, 6)
-FEWEST_CHANNELS = 16
-# Pixels that lie a multiple of this apart compete for the same few places in the first-level cache.
-CROWDING_CHANNELS = 128
-CACHE_LINE = 16  # floats
-MANY_PIXELS = 1024
-SMALL_CONVOLUTION = 1 << 26  # multiplications
+NARROW_GROUP = 8  # With fewer channels than this, lanes run along the groups.
+FEW_WEIGHTS = 1 << 16  # Their gradient is too little work to share out, but for each image's part.
 
 
 @dataclass(frozen=True)
-class Spacing:
+class Convolution:
+    """The plain convolution that an op is, or is a gradient of."""
+
+    site: Site
+    weight: View
     strides: Sequence[int]
     padding: Sequence[int]
     dilation: Sequence[int]
 
+    @staticmethod
+    def of(site: Site, x: View, weight: View, *settings: Any) -> "Convolution | None":
+        """None for one that the library is to take."""
+        *spacings, _is_transposed, _output_padding, groups = settings
+        spacings = [list(each) * ((x.rank - 2) // len(each)) for each in spacings]
+        numbers = [*(n for each in spacings for n in each), groups, *weight.sizes[2:]]
+        if site.is_generated is False or not all(type(n) is int for n in numbers):
+            return None
+        outs = exact_quotient(weight.sizes[0], groups)
+        if outs is None or 0 in (*x.sizes, *weight.sizes):
+            return None
+        ours = Convolution(site, weight.unflatten(0, groups, outs), *spacings)
+        return ours if cpu_products.is_ours(site.device, x.dtype, not ours.is_narrow) else None
 
-def spacing_of(site: Site, x: View, *settings: Sequence[int] | Index) -> Spacing | None:
-    """None for a convolution that is not a plain, two-dimensional one for our own kernels."""
-    *spacings, is_transposed, _output_padding, groups = settings
-    if x.rank != 4 or is_transposed or groups != 1 or not is_ours(site.device, x.dtype):
-        return None
-    pairs = [list(each) * (2 // len(each)) for each in spacings]  # type: ignore[arg-type]
-    return Spacing(*pairs) if all(type(n) is int for pair in pairs for n in pair) else None
+    @property
+    def is_narrow(self) -> bool:
+        groups, *widths = map(hint, self.weight.sizes[:3])
+        return groups >= NARROW_GROUP > max(widths)
+
+    @property
+    def window(self) -> Sequence[Index]:
+        return self.weight.sizes[3:]
+
+    def output(self, x: View, sizes: Sequence[Index]) -> Expr:
+        """Over a space of these sizes."""
+        groups, outs, channels = self.weight.sizes[:3]
+        space = self.site.space([sizes[0], groups, outs, *sizes[2:], channels, *self.window])
+        (image, group, out, *pixel), (channel, *tap) = _split(space.at, len(sizes) + 1)
+        left = self._padded(
+            self._image(x, channels), [image, group, channel], self._under(pixel, tap)
+        )
+        right = self.site.load(self._weight(), [group, out, channel, *tap])
+        result = self._contracted(space, left, right, self._channels_last(len(sizes) + 1))
+        return self._element(result, sizes)
+
+    def input_gradient(self, grad: View, sizes: Sequence[Index]) -> Expr:
+        """A stride deals the pixels out to *phases*, each of which meets only some of the taps."""
+        if any(s > 1 and d > 1 for s, d in zip(self.strides, self.dilation, strict=True)):
+            raise Unsupported
+        groups, outs, channels = self.weight.sizes[:3]
+        halves = [
+            n
+            for size, s in zip(sizes[2:], self.strides, strict=True)
+            for n in (ceil_divide(size, s), s)
+        ]
+        taps = [ceil_divide(length, s) for length, s in zip(self.window, self.strides, strict=True)]
+        space = self.site.space([sizes[0], groups, channels, *halves, outs, *taps])
+        (image, group, channel, *places), (out, *steps) = _split(space.at, 3 + len(halves))
+        pixel, tap, exists = [], [], TRUE
+        for dim, step in enumerate(steps):
+            stride, shifted = self.strides[dim], places[2 * dim + 1] + self.padding[dim]
+            pixel.append(
+                places[2 * dim] + floor_divide(shifted, stride) - step * self.dilation[dim]
+            )
+            offset = modulo(shifted, stride) + stride * step
+            exists &= holds(self.window[dim] - 1 - offset)
+            tap.append(minimum(offset, self.window[dim] - 1))
+        left = self._padded(self._image(grad, outs), [image, group, out], pixel, exists)
+        right = self.site.load(self._weight(by_channel=True), [group, out, channel, *tap])
+        result = self._contracted(space, left, right, self._channels_last(3 + len(halves)))
+        joined = replace(result, sizes=(*result.sizes[:3], *sizes[2:]))
+        return self._element(
+            replace(joined, strides=(*result.strides[:3], *result.strides[4::2])), sizes
+        )
+
+    def weight_gradient(self, grad: View, x: View) -> Expr:
+        (groups, outs, channels), rank = self.weight.sizes[:3], self.weight.rank
+        space = self.site.space([*self.weight.sizes, grad.sizes[0], *grad.sizes[2:]])
+        (group, out, channel, *tap), (image, *pixel) = _split(space.at, rank)
+        left = self._padded(
+            self._image(x, channels), [image, group, channel], self._under(pixel, tap)
+        )
+        right = self.site.load(self._image(grad, outs, True), [image, group, out, *pixel])
+        order = [*range(3, rank), *((2, 1, 0) if self.is_narrow else (0, 2, 1))]
+        by_image = hint(product(self.weight.sizes)) < FEW_WEIGHTS
+        result = self._contracted(space, left, right, [rank, *order] if by_image else order)
+        parts = self.site.space(result.sizes)
+        total = parts.sum(parts.load(result), range(rank, result.rank))
+        whole = self.site.temporary(total.dtype, self.weight.sizes, order).whole
+        self.site.store(whole, parts.without(range(rank, result.rank)).result(total))
+        out, channel, *tap = self.site.space([groups * outs, channels, *self.window]).at
+        return self.site.load(whole, [floor_divide(out, outs), modulo(out, outs), channel, *tap])
+
+    def _under(self, pixel: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
+        """The input's pixel under a tap."""
+        spacings = zip(pixel, self.strides, tap, self.dilation, self.padding, strict=True)
+        return [at * stride + offset * step - pad for at, stride, offset, step, pad in spacings]
+
+    def _channels_last(self, rank: int) -> list[int]:
+        return [0, *range(3, rank), *((2, 1) if self.is_narrow else (1, 2))]
+
+    def _image(self, x: View, channels: Index, is_packed: bool = False) -> View:
+        """A few channels are left as they lie, since vectors then run along the pixels."""
+        x = x.unflatten(1, self.weight.sizes[0], channels)
+        if hint(channels) < NARROW_GROUP and not (self.is_narrow or is_packed):
+            return x
+        return in_order(self.site, x, DType.float32, self._channels_last(x.rank))
+
+    def _weight(self, by_channel: bool = False) -> View:
+        taps = range(3, self.weight.rank)
+        if self.is_narrow:
+            return in_order(self.site, self.weight, DType.float32, [1, 2, *taps, 0])
+        if by_channel and max(self.strides) > 1:
+            return in_order(self.site, self.weight, self.weight.dtype, [0, 1, *taps, 2])
+        return self.weight
+
+    def _padded(
+        self, x: View, leading: Sequence[Index], pixel: Sequence[Index], exists: Expr = TRUE
+    ) -> Expr:
+        for position, size in zip(pixel, x.sizes[3:], strict=True):
+            exists &= inside(position, size)
+        value = self.site.load(x, [*leading, *map(within, pixel, x.sizes[3:])], exists)
+        return where(exists, value, 0)
+
+    def _contracted(self, space: Space, left: Expr, right: Expr, order: Sequence[int]) -> View:
+        """Over all but the first dimensions, which lie in `order`."""
+        kept, summed = len(order), range(len(order), len(space.sizes))
+        rest, inner, order = space.without(summed), space.axes(summed), [*order, *summed]
+        if self.is_narrow and inner and left.axes and right.axes:
+            total = rest.stage(contraction.dot(left, right), inner, order, WindowContraction)
+        else:
+            total = cpu_products.dot(space, left, right, summed, order)
+        if total.op != "load":
+            raise Unsupported
+        whole = total.attr.whole
+        return replace(whole, sizes=whole.sizes[:kept], strides=whole.strides[:kept])
+
+    def _element(self, image: View, sizes: Sequence[Index]) -> Expr:
+        (batch, channel, *pixel), width = self.site.space(sizes).at, image.sizes[2]
+        return self.site.load(
+            image, [batch, floor_divide(channel, width), modulo(channel, width), *pixel]
+        )
 
 
-def _pays(site: Site, pixels: Sequence[Index], weight: View, result: str) -> bool:
-    """Measured against oneDNN, which wins once it has the pixels to repay rearranging weights."""
-    outs, channels, *window = map(hint, weight.sizes)
-    count, taps = hint(product(pixels)), math.prod(window)
-    rows, columns, depth = {
-        "output": (count, outs, channels * taps),
-        "input": (count, channels, outs * taps),
-        "weight": (channels * taps, outs, count),
-    }[result]
-    if rows * columns * depth < SMALL_CONVOLUTION or weight.dtype.is_narrow:
-        is_faster = True
-    elif result == "weight":
-        is_faster = taps > 1 and count < MANY_PIXELS // 2
-    else:
-        is_faster = taps == 1 or count < MANY_PIXELS or channels < FEWEST_CHANNELS
-    return columns >= FEWEST_CHANNELS and pays(site, rows, columns, depth, is_faster)
-
-
-def _padded(site: Site, x: View, padding: Sequence[int]) -> View:
-    sizes = [
-        *x.sizes[:2],
-        *(size + 2 * pad for size, pad in zip(x.sizes[2:], padding, strict=True)),
-    ]
-    space, exists = site.space(sizes), TRUE
-    at = list(space.at)
-    for dim, pad in enumerate(padding, 2):
-        exists &= inside(at[dim] - pad, x.sizes[dim])
-        at[dim] = within(at[dim] - pad, x.sizes[dim])
-    copy = site.temporary(DType.float32, sizes, CHANNELS_LAST)
-    if any(padding) and isinstance(sizes[1], int) and sizes[1] % CROWDING_CHANNELS == 0:
-        spaced = [sizes[0], sizes[1] + CACHE_LINE, *sizes[2:]]
-        copy = replace(copy, strides=dense_strides(spaced, CHANNELS_LAST))
-    value = where(exists, cast(site.load(x, at, exists), DType.float32), 0)
-    site.store(copy.whole, space.result(value))
-    return copy.whole
-
-
-def _pixel(spacing: Spacing, position: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
-    spacings = zip(position, spacing.strides, tap, spacing.dilation, strict=True)
-    return [place * stride + offset * dilation for place, stride, offset, dilation in spacings]
-
-
-def forward(site: Site, x: View, weight: View, spacing: Spacing) -> Expr | None:
-    batch, _, height, width = site.out.sizes
-    if not _pays(site, [batch, height, width], weight, "output"):
-        return None
-    space = site.space([*site.out.sizes, *weight.sizes[1:]])
-    image, out, row, column, channel, *tap = space.at
-    pixel = _pixel(spacing, [row, column], tap)
-    streamed = site.load(_padded(site, x, spacing.padding), [image, channel, *pixel])
-    packed = site.load(weight, [out, channel, *tap])
-    return dot(space, streamed, packed, SUMMED, [*CHANNELS_LAST, *SUMMED])
-
-
-def input_gradient(site: Site, grad: View, x: View, weight: View, spacing: Spacing) -> Expr | None:
-    """The convolution of the padded gradient with the weights turned around."""
-    batch, _, height, width = x.sizes
-    outs, _, *window = weight.sizes
-    if list(spacing.strides) != [1, 1] or not all(type(length) is int for length in window):
-        return None
-    reaches = [(length - 1) * step for length, step in zip(window, spacing.dilation, strict=True)]
-    padding = [hint(reach) - pad for reach, pad in zip(reaches, spacing.padding, strict=True)]
-    if min(padding) < 0 or not _pays(site, [batch, height, width], weight, "input"):
-        return None
-    space = site.space([*x.sizes, outs, *window])
-    image, channel, row, column, out, *tap = space.at
-    turned = [length - 1 - offset for length, offset in zip(window, tap, strict=True)]
-    pixel = _pixel(spacing, [row, column], turned)
-    streamed = site.load(_padded(site, grad, padding), [image, out, *pixel])
-    packed = site.load(weight, [out, channel, *tap])
-    return dot(space, streamed, packed, SUMMED, [*CHANNELS_LAST, *SUMMED])
-
-
-def weight_gradient(site: Site, grad: View, x: View, weight: View, spacing: Spacing) -> Expr | None:
-    batch, _, height, width = grad.sizes
-    if not _pays(site, [batch, height, width], weight, "weight"):
-        return None
-    space = site.space([*weight.sizes, batch, height, width])
-    out, channel, *tap, image, row, column = space.at
-    pixel = _pixel(spacing, [row, column], tap)
-    streamed = site.load(_padded(site, x, spacing.padding), [image, channel, *pixel])
-    return dot(space, streamed, site.load(grad, [image, out, row, column]), SUMMED)
+def _split(items: Sequence[Index], count: int) -> tuple[Sequence[Index], Sequence[Index]]:
+    return items[:count], items[count:]

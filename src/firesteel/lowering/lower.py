@@ -33,7 +33,7 @@ from firesteel.lowering import (
     special,
     updates,
 )
-from firesteel.lowering.attention import decoding, flex, shared_heads, spelled_out
+from firesteel.lowering.attention import cpu, decoding, flex, shared_heads, spelled_out
 from firesteel.lowering.builder import Builder, Unsupported
 from firesteel.lowering.graph import CONTROL_FLOW, Graph, Layout, Node, Number, Region
 from firesteel.lowering.host_numbers import host_number
@@ -43,7 +43,7 @@ from firesteel.lowering.space import Site
 from firesteel.lowering.views import is_view, lower_view
 
 _FAMILIES = (
-    *(activations, convolution, copies, decoding, dropout, factories, indexing),
+    *(activations, convolution, copies, cpu, decoding, dropout, factories, indexing),
     *(losses, matmul, norms, pointwise, pooling, reductions, scans, special, updates),
 )
 RULES = Rules({op: rule for family in _FAMILIES for op, rule in family.rules.items()})

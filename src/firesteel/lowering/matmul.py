@@ -1,5 +1,4 @@
-"""Matrix products. Most are library calls; `panel_products.py` and `vector_products.py` say
-which are not."""
+"""Matrix products. `cpu_products.py` and `vector_products.py` say which are generated."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,20 +10,16 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr, const
-from firesteel.lowering import vector_products
+from firesteel.lowering import cpu_products, vector_products
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.copies import element_or
 from firesteel.lowering.graph import Node
 from firesteel.lowering.library import call_for
-from firesteel.lowering.panel_products import as_float32, dot, is_ours, pays
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site
 
 rules = Rules()
 
-# With more rows and more columns than this, the library's packing is paid back.
-LARGEST_SIDE = 320
-TRANSPOSING = 24  # what transposing an element costs, in multiplications
 SMALLEST_MATRIX_FOR_A_VECTOR = 1 << 14
 SHORTEST_PADDED_SIDE = 512  # with less to do for each element, a copy costs more than it gains
 
@@ -35,37 +30,22 @@ def _product(site: Site, a: View, b: View) -> Expr:
         raise Unsupported  # Tracing lets this mistake through. The library will name it.
     if vector_products.takes(site, a, b, _is_computed(site.node.args[-1])):
         return vector_products.lower(site, a, b)
-    *batch, rows, depth = a.sizes
-    space, last = site.space([*site.out.sizes, depth]), a.rank
-    a_dims, b_dims = [*range(last - 1), last], [*range(last - 2), last, last - 1]
-    m, n, k = hint(rows), hint(b.sizes[-1]), hint(depth)
-    is_generated = not batch and is_ours(site.device, a.dtype)
-    has_a_vector = 1 in (rows, b.sizes[-1]) and m * n * k >= SMALLEST_MATRIX_FOR_A_VECTOR
-    is_reduction = has_a_vector and (is_generated or _computes_its_matrix(site, a))
-    if (depth == 1 and a.dtype.is_float) or is_reduction:
-        return space.sum(space.read(a, dims=a_dims) * space.read(b, dims=b_dims), [last])
-    if not is_generated:
+    depth, last = a.sizes[-1], a.rank
+    if depth != 1 and cpu_products.takes(site, a, b):
+        return cpu_products.lower(site, a, b, _is_computed(site.node.args[-1]))
+    has_a_vector = 1 in (a.sizes[-2], b.sizes[-1])
+    is_large = hint(a.sizes[-2] * depth * b.sizes[-1]) >= SMALLEST_MATRIX_FOR_A_VECTOR
+    is_reduction = has_a_vector and is_large and _computes_its_matrix(site, a)
+    if not ((depth == 1 and a.dtype.is_float) or is_reduction):
         return _padded_product(site, None, a, b)
-    is_widened = _is_widened(site.node.args[-1])
-    # Packing the first matrix leaves a large second one alone, but transposes the result.
-    if (
-        a.dtype is DType.float32
-        and not is_widened
-        and _cost(n, m, k) + m * n * TRANSPOSING < _cost(m, n, k)
-    ):
-        a, a_dims, b, b_dims, m, n = b, b_dims, a, a_dims, n, m
-        runs_along_depth = a.strides[0] == b.strides[1] == 1
-    else:
-        runs_along_depth = a.strides[1] == b.strides[0] == 1
-    is_faster = runs_along_depth and min(m, n) <= LARGEST_SIDE * (1 + is_widened)
-    if not pays(site, m, max(n, 16), k, is_faster or a.dtype.is_narrow):
-        raise Unsupported
-    return dot(space, space.load(as_float32(site, a), a_dims), space.load(b, b_dims), [last])
+    space = site.space([*site.out.sizes, depth])
+    a_dims, b_dims = [*range(last - 1), last], [*range(last - 2), last, last - 1]
+    return space.sum(space.read(a, dims=a_dims) * space.read(b, dims=b_dims), [last])
 
 
 def _is_computed(matrix: Node) -> bool:
     """Whether a weight is being dequantised, so that a library would need it written out."""
-    return _is_widened(matrix) or _is_pointwise(_source(matrix))
+    return _source(matrix).family == "_to_copy" or _is_pointwise(_source(matrix))
 
 
 def _computes_its_matrix(site: Site, a: View) -> bool:
@@ -104,27 +84,14 @@ def _padded(site: Site, x: View, sizes: tuple[Index, ...]) -> View:
     return copy
 
 
-def _cost(rows: int, columns: int, depth: int) -> int:
-    return depth * (rows * (-(-columns // 16) * 16) + -(-rows // 768) * columns * TRANSPOSING)
-
-
 def _source(matrix: Node) -> Node:
     while matrix.op and (matrix.function.is_view or matrix.family == "_unsafe_view"):
         matrix = matrix.args[0]
     return matrix
 
 
-def _is_widened(matrix: Node) -> bool:
-    """Whether a matrix is a cast of a narrower one, which packing can do on its way."""
-    return _source(matrix).family == "_to_copy"
-
-
 def _is_pointwise(node: Node) -> bool:
     return bool(node.op) and torch.Tag.pointwise in node.function.tags
-
-
-def _feeds_kernels(node: Node) -> bool:
-    return all(_is_pointwise(each) or each.family.startswith("native_") for each in node.readers())
 
 
 rules.lowers("mm.default", "bmm.default")(_product)
@@ -139,15 +106,4 @@ def _linear(site: Site, bias: View, a: View, b: View, beta: Any, alpha: Any) -> 
     is_generated = is_vector or a.sizes[1] == 1 or _computes_its_matrix(site, a)
     if site.device.kind == "cuda" and not is_generated:
         return _padded_product(site, bias, a, b)
-    try:
-        return _product(site, a, b) + space.read(bias)
-    except Unsupported:
-        # On the CPU the library takes a pass of its own for the bias, which the next kernel saves.
-        if (
-            site.device.kind != "cpu"
-            or a.dtype is not DType.float32
-            or not _feeds_kernels(site.node)
-        ):
-            raise
-    (product,) = call_for(site, torch.ops.aten.mm.default, (a, b), [site.out])
-    return space.read(product) + space.read(bias)
+    return _product(site, a, b) + space.read(bias)

@@ -12,6 +12,7 @@ from firesteel.ir.origin import CompilerError, Origin
 from firesteel.ir.printer import canonical_text
 from firesteel.ir.program import Kernel, Program
 from firesteel.runtime.builds import Built, Job, KeyValueStore, build_all, start_all
+from firesteel.runtime.chains import chain_launches
 from firesteel.runtime.host import host_program_of
 from firesteel.runtime.launcher import Linker
 from firesteel.runtime.replay.replayer import Replayer
@@ -135,11 +136,12 @@ def _by_unit(
 def load(plan: Plan, built: Sequence[Sequence[Built]], targets: Targets, mode: str) -> Run:
     first_uses = {launch.unit: launch.origins for launch in reversed(plan.launches)}
     kernels = [_load(plan, n, each, targets, first_uses[n]) for n, each in enumerate(built)]
-    linker = Linker(kernels, {name: target.allocator() for name, target in targets.items()})
+    allocators = {name: target.allocator() for name, target in targets.items()}
     recorders = {name: each for name, target in targets.items() if (each := target.recorder())}
     if recorders and mode != "max-autotune-no-cudagraphs":
-        return Replayer(plan.host, linker, recorders)
-    return linker.link(plan.host)
+        return Replayer(plan.host, Linker(kernels, allocators), recorders)
+    host, kernels = chain_launches(plan.host, kernels, targets)
+    return Linker(kernels, allocators).link(host)
 
 
 def _load(

@@ -88,7 +88,7 @@ def _coalesce(kernel: K, outer: Sequence[Atom], inner: Sequence[Atom]) -> K:
         for position, old in enumerate(axes):
             extent *= old.extent
             following = axes[position + 1] if position + 1 < len(axes) else None
-            if following and all(_continues(each, old, following) for each in sums):
+            if following and all(continues(each, old, following) for each in sums):
                 old_axes[old] = 0
             else:
                 new_axes.append(axis(sum(map(len, loops)), extent))
@@ -96,7 +96,8 @@ def _coalesce(kernel: K, outer: Sequence[Atom], inner: Sequence[Atom]) -> K:
     return kernel.over(loops[0], loops[1], old_axes)
 
 
-def _continues(index: Poly, slow: Atom, fast: Atom) -> bool:
+def continues(index: Poly, slow: Atom, fast: Atom) -> bool:
+    """Whether a sum runs through the two axes as through one."""
     if slow not in index.atoms or fast not in index.atoms:
         return slow not in index.atoms and fast not in index.atoms
     return coefficient(index, slow) == coefficient(index, fast) * fast.extent

@@ -3,18 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from firesteel.ir.access import by_stride, footprint, strided_bytes
+from firesteel.ir.access import Access, by_stride, footprint, strided_bytes
 from firesteel.ir.algebra import Substitution, at_most, exact_quotient, flat_position, point_at
 from firesteel.ir.index import Atom, Index, Poly, axes_of, axis, points_in, product
 from firesteel.ir.kinds.structured import Structured
-from firesteel.ir.memory import Buffer
 from firesteel.ir.origin import Origin
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import Expr, cast
 from firesteel.schedule.heuristics import LARGEST_KERNEL, MOST_PARAMETERS
 from firesteel.schedule.loops import normalise
-
-Access = tuple[Buffer, Index]
 
 
 def merge(first: Kernel, second: Kernel) -> Kernel | str:

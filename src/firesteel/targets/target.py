@@ -13,6 +13,8 @@ from firesteel.targets.commands import Recorder
 
 # Takes a kernel's parameters (addresses for buffers) and then the values of its symbols.
 Launch = Callable[..., None]
+# A kernel of a chain. Each argument is the position of one of the chain's, and an offset to add.
+ChainedCall = tuple[Launch, Sequence[tuple[int, int]]]
 Allocate = Callable[[Sequence[int], Sequence[int], Any], Any]  # sizes, strides and torch's type
 # Takes a program's inputs in a list, which it empties so that each can be freed at its last use.
 Run = Callable[[list[Any]], Sequence[Any]]
@@ -58,6 +60,13 @@ class Target(Protocol):
         """The kernel's binary comes first, then its helpers'. `origin` is for native stacks."""
 
     def allocator(self) -> Allocate: ...
+
+    def can_chain(self, kernel: Launch) -> bool:
+        return False
+
+    def chain(self, calls: Sequence[ChainedCall]) -> Launch:
+        """One launch that runs several kernels in turn, without the host."""
+        raise NotImplementedError
 
     def recorder(self) -> Recorder | None:
         """For a device whose launches cost more from Python than from a recording."""

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from firesteel.ir.access import stride
+from firesteel.ir.access import accesses_in, stride
 from firesteel.ir.algebra import Substitution
 from firesteel.ir.index import Atom, axes_of, points_in
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
-from firesteel.ir.scalar import Expr, cast, reduce, structured, walk
+from firesteel.ir.scalar import Expr, cast, const, reduce, structured, walk
 
 _MOST_DOTS = 3  # for one column, whose loads are all in a thread's registers at once
 
@@ -23,6 +23,15 @@ def is_plain_row(value: Expr, along: Atom) -> bool:
     """Whether it is a load of neighbouring elements, with no mask."""
     is_load = value.op == "load" and not value.args
     return is_load and value.index is not None and stride(value.index, along) == 1
+
+
+def plain_load(value: Expr) -> Expr | None:
+    """The load that a value is, if need be with zeros wherever that is masked."""
+    if value.op == "where" and value.args[2] is const(0, value.dtype):
+        read = value.args[1]
+        is_plain = read.op == "load" and read.children == value.args[:1]
+        return read if is_plain else None
+    return value if value.op == "load" and not value.children else None
 
 
 def sum_of_products(left: Expr, right: Expr) -> Expr:
@@ -53,13 +62,25 @@ class Contraction(Structured):
         return [loops.rewritten(Substitution({}), spelt)]
 
 
-class PanelContraction(Contraction):
-    """One product of any size, or a convolution, in float32. The left operand is read as it lies,
-    and the right one is computed a panel of columns at a time."""
+class CpuContraction(Contraction):
+    """One product, in float32. Its outer axes are *rows*, which the right operand lacks, one
+    *column*, which the left one lacks, and the *batch*, which both have."""
 
     @property
     def fixed_axes(self) -> tuple[Atom, ...]:
         return ()
+
+    @property
+    def right(self) -> Expr:
+        return self.dots[0].args[1]
+
+    @property
+    def rows(self) -> list[Atom]:
+        return [axis for axis in self.outer if axis not in self.right.axes]
+
+    @property
+    def batch(self) -> list[Atom]:
+        return [axis for axis in self.outer if axis in self.right.axes and axis in self.left.axes]
 
     @property
     def column(self) -> Atom:
@@ -68,14 +89,11 @@ class PanelContraction(Contraction):
 
     @property
     def _columns(self) -> list[Atom]:
-        return [axis for axis in self.outer if axis in self.dots[0].args[1].axes]
+        return [axis for axis in self.outer if axis in self.right.axes - self.left.axes]
 
     def admits(self, read: Expr, value: Expr) -> bool:
-        is_exact_copy = value.op == "load" and not value.children and value.index == read.index
+        is_exact_copy = value.op == "load" and (value.index, value.args) == (read.index, read.args)
         return read not in self.streamed or is_exact_copy
-
-    def evaluations(self, read: Expr) -> int:
-        return self.typical_points  # Each block of rows packs its panels anew.
 
     def takes_in(self, later: Kernel) -> bool:
         is_alike = points_in(later.outer) == points_in(self.outer)
@@ -83,7 +101,49 @@ class PanelContraction(Contraction):
 
     @property
     def is_intact(self) -> bool:
-        return super().is_intact and len(self._columns) == 1 and self.column not in self.left.axes
+        return super().is_intact and len(self._columns) == 1
+
+
+class PanelContraction(CpuContraction):
+    """A product of any size, or a convolution. The left operand is read as it lies where it can be,
+    and the right one is computed a panel of columns at a time."""
+
+    def admits(self, read: Expr, value: Expr) -> bool:
+        """A mere copy stays if a panel would have to gather what it comes from."""
+        index = value.index if value.op == "load" and read.axes & set(self.inner) else None
+        if index is not None and not any(stride(index, axis) in (1, -1) for axis in self.axes):
+            return False
+        return super().admits(read, value)
+
+    def evaluations(self, read: Expr) -> int:
+        """Each block of rows packs its panels anew."""
+        return self.typical_points if read.axes & set(self.inner) else super().evaluations(read)
+
+
+class RowContraction(CpuContraction):
+    """A few rows times a weight, which is computed once, as it is read."""
+
+
+class WindowContraction(CpuContraction):
+    """A depthwise convolution, or a gradient of one. Both operands are read as they lie, along
+    their *channel*, and it needs no column."""
+
+    @property
+    def channel(self) -> Atom:
+        return self._channels[-1]
+
+    @property
+    def _channels(self) -> list[Atom]:
+        reads = accesses_in(self.dots[0])
+        return [a for a in self.outer if all(stride(index, a) == 1 for _, index in reads)]
+
+    @cached_property
+    def streamed(self) -> frozenset[Expr]:
+        return frozenset(node for node in walk(self.dots) if node.op == "load")
+
+    @property
+    def is_intact(self) -> bool:
+        return super(CpuContraction, self).is_intact and bool(self._channels)
 
 
 @dataclass(frozen=True, eq=False)

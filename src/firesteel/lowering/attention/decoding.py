@@ -3,14 +3,11 @@ shared keys for each head, and cuDNN makes a plan for each new length."""
 
 from typing import Any
 
-from firesteel.ir.dtypes import DType
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import Expr, apply
 from firesteel.lowering.attention import kernels
-from firesteel.lowering.attention.kernels import Pair, Scoring
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.rules import Rules
-from firesteel.lowering.space import Site, number
+from firesteel.lowering.space import Site
 
 rules = Rules()
 
@@ -29,16 +26,7 @@ def _attend(
     if not (is_plain and is_alone and kernels.is_decoding(query.sizes[2])):
         raise Unsupported
     shape, operands = kernels.of_views(site, query, key, value)
-    usual = apply("rsqrt", number(shape.width, DType.float32))
-    factor = usual if scale is None else number(scale, DType.float32)
-    if bias is not None and bias.sizes[-1] != 1:
-        kernels.require_equal(site, bias.sizes[-1:], [shape.keys])
-
-    def logit(score: Expr, pair: Pair) -> Expr:
-        if bias is None:
-            return score * factor
-        return score * factor + kernels.bias_at(site, bias, pair)
-
+    scoring = kernels.scaled_and_biased(site, shape, scale, bias)
     output = site.builder.allocate(site.node.name, site.out).whole
-    kernels.forward(site, shape, operands, Scoring(logit), [(output, lambda each: each.output)])
+    kernels.forward(site, shape, operands, scoring, [(output, lambda each: each.output)])
     return [output, *[None] * (len(site.outs) - 1)]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from firesteel.ir.algebra import at_most, ceil_divide, exact_quotient, floor_divide, within
 from firesteel.ir.device import Device
@@ -15,7 +15,7 @@ from firesteel.ir.memory import View
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import TRUE, Expr, apply, cast, const, value_of, walk, where
 from firesteel.lowering.builder import Unsupported
-from firesteel.lowering.space import Site, widen
+from firesteel.lowering.space import Site, number, widen
 
 TYPES = (DType.bfloat16, DType.float16, DType.float32)
 WIDEST = 256  # features: a row's sums stay in registers
@@ -150,6 +150,21 @@ def bias_at(site: Site, bias: View, pair: Pair) -> Expr:
     return widen(site.load(bias, [0 if size == 1 else place for size, place in places]))
 
 
+def scale_of(shape: Shape, scale: Any) -> Expr:
+    usual = apply("rsqrt", number(shape.width, DType.float32))
+    return usual if scale is None else number(scale, DType.float32)
+
+
+def scaled_and_biased(site: Site, shape: Shape, scale: Any, bias: View | None) -> Scoring:
+    """That of `scaled_dot_product_attention`."""
+    factor = scale_of(shape, scale)
+    if bias is None:
+        return Scoring(lambda score, _: score * factor)
+    if bias.sizes[-1] != 1:
+        require_equal(site, bias.sizes[-1:], [shape.keys])
+    return Scoring(lambda score, pair: score * factor + bias_at(site, bias, pair))
+
+
 def _dense(positions: Index) -> Lists:
     count = ceil_divide(positions, DENSE.positions)
 
@@ -224,19 +239,20 @@ def forward(site: Site, shape: Shape, of: Operands, scoring: Scoring, results: R
 @dataclass(frozen=True)
 class Upstream:
     grad: View  # of the output
-    log2_total: View  # each query's logsumexp, in base 2
+    log_total: View  # each query's logsumexp
     centre: View  # each query's mean gradient of a share, less the gradient of its logsumexp
     # From a query's product with a key and the gradient of its logit, that of the product.
     through_logit: Callable[[Expr, Expr, Pair], Expr]
+    is_in_base_2: bool = True  # of `log_total`
 
 
 def backward(
     site: Site,
     shape: Shape,
     of: Operands,
-    scorings: tuple[Scoring, Scoring],
+    scorings: Sequence[Scoring],
     upstream: Upstream,
-    targets: tuple[View, View, View],
+    targets: Sequence[View],
 ) -> None:
     """`scorings` have the lists for queries, and for keys. Each side has its own kernel, which
     works the scores out again: sharing one would take atomic sums, and those do not repeat."""
@@ -247,17 +263,23 @@ def backward(
         grad = cast(site.load(upstream.grad, [*kernel.query, coordinate(wide)]), value.dtype)
         score = dot(key, query, narrow) if is_by_key else dot(query, key, narrow)
         slope = dot(value, grad, wide) if is_by_key else dot(grad, value, wide)
-        log2_total = site.load(upstream.log2_total, kernel.query)
+        log_total = site.load(upstream.log_total, kernel.query)
         # A row that sees nothing has shares of 0.
-        log2_total = where(log2_total.eq(-math.inf), math.inf, log2_total)
-        share = apply("exp2", scoring.logit(score, kernel.pair) * LOG2_E - log2_total)
+        log_total = where(log_total.eq(-math.inf), math.inf, log_total)
+        logit = scoring.logit(score, kernel.pair)
+        in_base_2 = upstream.is_in_base_2
+        share = (
+            apply("exp2", logit * LOG2_E - log_total)
+            if in_base_2
+            else apply("exp", logit - log_total)
+        )
         of_logit = share * (slope - site.load(upstream.centre, kernel.query))
         of_score = where(kernel.counts, upstream.through_logit(score, of_logit, kernel.pair), 0)
         if not is_by_key:
             kernel.write([kernel.store(targets[0], mix(of_score, key, narrow), narrow)])
             continue
         # As in eager, a row whose total is NaN spoils even the values that it does not see.
-        share = where(kernel.counts | log2_total.ne(log2_total), share, 0)
+        share = where(kernel.counts | log_total.ne(log_total), share, 0)
         stores = [
             kernel.store(targets[1], mix(of_score, query, narrow), narrow),
             kernel.store(targets[2], mix(share, grad, wide), wide),

@@ -20,9 +20,9 @@ from firesteel.ir.scalar import Expr, cast
 from firesteel.lowering.attention import kernels
 from firesteel.lowering.attention.kernels import Operands, Pair, Scoring, Softmax
 from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.cpu_products import is_ours
 from firesteel.lowering.graph import Layout, Node
 from firesteel.lowering.library import PICK
-from firesteel.lowering.panel_products import is_ours
 from firesteel.lowering.regions import Stages, pointwise_definition
 from firesteel.lowering.space import Site, number
 

@@ -7,7 +7,7 @@ sums when that grows.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -21,7 +21,6 @@ from firesteel.ir.index import (
     coordinate,
     hint,
     points_in,
-    single_atom,
     symbol,
 )
 from firesteel.ir.kinds.attention import Attention, features_of
@@ -30,18 +29,19 @@ from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
 from firesteel.ir.scalar import TRUE, Expr, cast, load, replaced, rewrite
 from firesteel.schedule.loops import normalise
-from firesteel.targets.cpu.builder import SCALAR, Value
+from firesteel.targets.cpu.blocks import SPARE, bound, scratch
+from firesteel.targets.cpu.builder import Value
 from firesteel.targets.cpu.loops import Ranges
 from firesteel.targets.cpu.math.exponential import exp_of_nonpositive
 from firesteel.targets.cpu.memory import first_lanes
-from firesteel.targets.cpu.multiply import TILE_ROWS, multiplier, panel_vectors
+from firesteel.targets.cpu.multiply import Ahead, Operands, Tile, multiply
 from firesteel.targets.cpu.operations import ignoring_nan
 from firesteel.targets.cpu.plan import Sharing
 from firesteel.targets.cpu.point import Point
 from firesteel.targets.cpu.pointwise import Pointwise
 from firesteel.targets.cpu.reduction import Reduction
 
-BLOCK_ROWS, TILE_POSITIONS = 128, 128
+BLOCK_ROWS, TILE_POSITIONS, TILE_ROWS = 256, 128, 6
 LONGEST_SUM = 64  # of a score's terms in one register, where rounding errors pile up
 CACHE_LINE = 16  # floats, by which rows are spaced apart so that they do not share cache sets
 
@@ -49,21 +49,13 @@ CACHE_LINE = 16  # floats, by which rows are spaced apart so that they do not sh
 _TOP, _PANEL, _FIRST = (symbol(name, 0, 0) for name in ("top", "panel", "first"))
 _HEIGHT = symbol("height", 1, 16)  # of a panel
 _LENGTH = Atom.intern("symbol", "length", (1, TILE_POSITIONS), TILE_POSITIONS).index  # of a tile
-_LANE, _POSITION = axis(100, _HEIGHT), axis(101, _LENGTH)  # numbered past the kernel's own
-
-
-def _scratch(name: str, size: int, dtype: DType = DType.float32) -> Buffer:
-    return Buffer(name, name, dtype, "cpu", (size,), (1,))
-
-
-def _bound(point: Point, values: Mapping[Index, Value]) -> Point:
-    atoms = {single_atom(size): value for size, value in values.items()}
-    return replace(point, atoms={**point.atoms, **atoms}, values={})  # type: ignore[dict-item]
+_LANE, _POSITION = axis(SPARE, _HEIGHT), axis(SPARE + 1, _LENGTH)
 
 
 class Tiles:
     def __init__(self, kernel: Attention, lanes: int, threads: int) -> None:
-        self.kernel, self.lanes, self.width = kernel, lanes, lanes * panel_vectors(lanes)
+        widest = 4 if lanes == 16 else 2
+        self.kernel, self.lanes, self.width = kernel, lanes, lanes * widest
         self.dots, self.mixes = kernel.find("dot"), kernel.find("mix")
         self.pair = {kernel.row: _TOP + _LANE.index, kernel.position: _FIRST + _POSITION.index}
         rows = math.gcd(BLOCK_ROWS, kernel.blocking.rows if kernel.has_lists_by_row else 0)
@@ -71,35 +63,33 @@ class Tiles:
             rows //= 2
         count = kernel.row.extent
         self.rows = min(rows, count) if isinstance(count, int) else rows
-        self.vectors = min(-(-self.rows // lanes), panel_vectors(lanes))
+        self.vectors = min(-(-self.rows // lanes), widest)
         self.sharing = Sharing({**dict.fromkeys(kernel.batch, 1), kernel.row: self.rows}, 1)
         self.positions = min(TILE_POSITIONS, kernel.blocking.positions)
         lanes_in_all = -(-self.rows // self.width) * self.width
         self.sizes = {each: hint(each.extent) for each in kernel.inner[-2:]}
 
         def panels(name: str, node: Expr) -> Buffer:
-            return _scratch(name, lanes_in_all * self._panel_length(features_of(node)))
+            return scratch(name, lanes_in_all * self._panel_length(features_of(node)))
 
         tile = (self.positions + TILE_ROWS) * self.width
         self.own = {each: panels(f"own{n}", each) for n, each in enumerate(self.dots)}
         self.mixed = {each: panels(f"mixed{n}", each) for n, each in enumerate(self.mixes)}
-        self.scores = {each: _scratch(f"scores{n}", tile) for n, each in enumerate(self.dots)}
+        self.scores = {each: scratch(f"scores{n}", tile) for n, each in enumerate(self.dots)}
         self.weights = (
             [kernel.logit] if kernel.logit is not None else [m.args[0] for m in self.mixes]
         )
-        self.weighed = [_scratch(f"weights{n}", tile) for n in range(len(self.weights))]
+        self.weighed = [scratch(f"weights{n}", tile) for n in range(len(self.weights))]
         self.spacing = -(-max(self.sizes.values()) // CACHE_LINE) * CACHE_LINE + CACHE_LINE
         self.others = {
-            each: _scratch(f"other{n}", (self.positions + TILE_ROWS) * self.spacing)
+            each: scratch(f"other{n}", (self.positions + TILE_ROWS) * self.spacing)
             for n, each in enumerate(kernel.others)
         }
-        self.peak, self.total = _scratch("peak", lanes_in_all), _scratch("total", lanes_in_all)
-        # The multiplier's tables: the start of each position in a tile, and of each feature.
-        self.by_position = _scratch("by_position", self.positions + TILE_ROWS, DType.int64)
-        self.by_feature = _scratch("by_feature", self.spacing, DType.int64)
+        self.peak, self.total = scratch("peak", lanes_in_all), scratch("total", lanes_in_all)
+        self.starts = scratch("starts", max(self.positions, self.spacing) + 16, DType.int64)
         groups = self.own, self.mixed, self.scores, self.others
         self.scratch = [each for group in groups for each in group.values()] + self.weighed
-        self.scratch += [self.peak, self.total, self.by_position, self.by_feature]
+        self.scratch += [self.peak, self.total, self.starts]
 
     def _panel_length(self, features: Atom) -> int:
         return self.sizes[features] + TILE_ROWS
@@ -109,12 +99,8 @@ class Tiles:
 
     def prepare(self, point: Point) -> None:
         """Lanes and positions past the end are multiplied too, and must not be slow subnormals."""
-        function, parameters = point.invocation.function, point.invocation.parameters
         for buffer in self.scratch:
             point.clear(buffer)
-        for table, step in (self.by_position, self.spacing), (self.by_feature, 1):
-            with function.loop(0, hint(table.sizes[0])) as n:
-                function.store(function.offset(parameters[table], "i64", n), n * step)
 
     def emit(self, point: Point, ranges: Ranges) -> None:
         kernel, function = self.kernel, point.invocation.function
@@ -145,7 +131,7 @@ class Tiles:
         with function.loop(self.top, self.bottom, self.width) as top:
             height = function.intrinsic("smin", self.bottom - top, self.width)
             number = function.binary("udiv", top - self.top, self.width)
-            yield _bound(point, {_TOP: top, _HEIGHT: height, _PANEL: number})
+            yield bound(point, {_TOP: top, _HEIGHT: height, _PANEL: number})
 
     def _for_each_row(self, panel: Point, store: Store, *more: Atom) -> None:
         kernel = Kernel((_LANE, *more), (), (store,), ())
@@ -155,10 +141,10 @@ class Tiles:
 
     def _loops(self, point: Point, kernel: Kernel) -> None:
         """The axes that have a value here are symbols to it, so that it may renumber its own."""
-        bound = {a: symbol(f"at_{a}", 0, 0) for a in point.atoms if a.kind == "axis"}
-        point = _bound(point, {size: point.atoms[each] for each, size in bound.items()})
-        point = replace(point, atoms={a: v for a, v in point.atoms.items() if a not in bound})
-        kernel = normalise(kernel.rewritten(Substitution({**bound, **self.pair})))
+        named = {a: symbol(f"at_{a}", 0, 0) for a in point.atoms if a.kind == "axis"}
+        point = bound(point, {size: point.atoms[each] for each, size in named.items()})
+        point = replace(point, atoms={a: v for a, v in point.atoms.items() if a not in named})
+        kernel = normalise(kernel.rewritten(Substitution({**named, **self.pair})))
         (Reduction if kernel.inner else Pointwise)(kernel, self.lanes).emit(point, {})
 
     def _visit(self, point: Point) -> None:
@@ -179,7 +165,7 @@ class Tiles:
                 function.loop(start, stop, self.positions) as first,
             ):
                 length = function.intrinsic("smin", stop - first, self.positions)
-                self._tile(_bound(point, {_FIRST: first, _LENGTH: length}), is_full)
+                self._tile(bound(point, {_FIRST: first, _LENGTH: length}), is_full)
 
     def _tile(self, point: Point, is_full: Value) -> None:
         function, is_lone = point.invocation.function, self.kernel.row.extent == 1
@@ -201,13 +187,13 @@ class Tiles:
         for first in range(0, self.sizes[features], LONGEST_SUM):
             own = panel.address(self.own[dot], self._in_panel(features, first, 0))
             other = panel.address(self.others[dot.args[1]], first)
-            depth = self.by_feature, min(self.sizes[features] - first, LONGEST_SUM)
-            self._multiply(panel, other, (self.by_position, _LENGTH), depth, own, scores, first)
+            depth = 1, min(self.sizes[features] - first, LONGEST_SUM)
+            self._multiply(panel, other, (self.spacing, _LENGTH), depth, own, scores, first)
 
     def _mix(self, panel: Point, mix: Expr, weights: Buffer) -> None:
         features, other = features_of(mix), panel.address(self.others[mix.args[1]], 0)
         sums = panel.address(self.mixed[mix], self._in_panel(features, 0, 0))
-        rows, depth = (self.by_feature, features.extent), (self.by_position, _LENGTH)
+        rows, depth = (1, features.extent), (self.spacing, _LENGTH)
         self._multiply(panel, other, rows, depth, panel.address(weights, 0), sums, 1)
 
     def _score_a_row(self, panel: Point, dot: Expr) -> None:
@@ -228,20 +214,25 @@ class Tiles:
         self,
         point: Point,
         matrix: Value,
-        rows: tuple[Buffer, Index],
-        depth: tuple[Buffer, Index],
+        rows: tuple[int, Index],
+        depth: tuple[int, Index],
         panel: Value,
         sums: Value,
         adds: int,
     ) -> None:
-        function, parameters = point.invocation.function, point.invocation.parameters
-        tables = [
-            each for table, n in (rows, depth) for each in (parameters[table], point.index(n))
-        ]
-        no_prefetch = function.variable(panel).address, point.index(0)
-        arguments = matrix, *tables, panel, sums, point.index(adds), *no_prefetch
-        name = multiplier(function.module, self.lanes, self.vectors)
-        function.call(name, "void", SCALAR, *arguments)
+        """`rows` and `depth` are each a step in the matrix, and a count."""
+        function, starts = point.invocation.function, point.address(self.starts, 0)
+        with function.loop(0, point.index(rows[1] + TILE_ROWS), 8) as first:
+            offsets = (function.vector(range(8), "i64") + first) * (4 * rows[0])
+            function.store(
+                function.offset(starts, "i64", first), offsets + matrix.cast("ptrtoint", "i64")
+            )
+        ahead = function.array("i64", len(Ahead._fields))
+        Ahead.nothing(sums).store(ahead)
+        numbers = rows[1], 1, depth[1], depth[0], 0, self.width, self.width, int(adds > 0)
+        operands = Operands(starts, panel, sums, ahead, *map(point.index, numbers))
+        columns = point.index(_HEIGHT), self.kernel.row.extent
+        multiply(self.lanes, Tile(TILE_ROWS, self.vectors), operands, *columns)
 
     def _weigh(self, panel: Point, lane: Value, is_full: Value) -> None:
         """For one vector of rows."""

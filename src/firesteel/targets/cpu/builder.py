@@ -275,6 +275,11 @@ class Function:
         first = values[0]
         return self.call(f"llvm.{name}.{first.suffix}", first.element, first.lanes, *values)
 
+    def opaque(self, value: Value) -> Value:
+        """The same scalar. This is no instruction, but LLVM cannot see through it."""
+        hidden = f'call {value.type} asm "", "=r,0"({value}) nounwind willreturn memory(none)'
+        return self.emit(hidden, value.element)
+
     def any(self, mask: Value) -> Value:
         if mask.lanes == SCALAR:
             return mask
@@ -289,6 +294,10 @@ class Function:
 
     def store(self, pointer: Value, value: Value) -> None:
         self.do(f"store {value}, {pointer}, align 1")
+
+    def clear(self, pointer: Value, size: Value) -> None:
+        zero, is_volatile = self.constant(0, "i8"), self.constant(False, "i1")
+        self.call("llvm.memset.p0.i64", "void", SCALAR, pointer, zero, size, is_volatile)
 
     def array(self, element: str, count: int) -> Value:
         """Stack memory that lasts as long as the function's call."""
@@ -314,6 +323,22 @@ class Function:
         self._label(then)
         yield
         self.do(f"br label %{after}")
+        self._label(after)
+
+    @contextmanager
+    def repeat(self) -> Iterator[Callable[[Value], None]]:
+        """Like `while True`. It gives the function that leaves the loop on a condition."""
+        body, after = self._fresh("loop"), self._fresh("after")
+
+        def leave_if(condition: Value) -> None:
+            rest = self._fresh("rest")
+            self.do(f"br {condition}, label %{after}, label %{rest}")
+            self._label(rest)
+
+        self.do(f"br label %{body}")
+        self._label(body)
+        yield leave_if
+        self.do(f"br label %{body}")
         self._label(after)
 
     @contextmanager

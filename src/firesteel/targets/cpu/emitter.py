@@ -1,60 +1,67 @@
-"""A kernel as an LLVM module: an entry point, and the task that it hands to ATen's threads.
+"""A kernel as an LLVM module: a task that runs some items of its work, and an entry point that
+describes that work to the runner. A failed check sets the task's status."""
 
-The entry point takes the packed arguments and returns 0, or a status that names a failed check.
-"""
+from collections.abc import Iterator
+from dataclasses import replace
 
 from firesteel.ir.algebra import ceil_divide
-from firesteel.ir.index import Poly, points_in, product
+from firesteel.ir.device import Device
+from firesteel.ir.index import Index, points_in, product
 from firesteel.ir.kinds.attention import Attention
-from firesteel.ir.kinds.contraction import PanelContraction
+from firesteel.ir.kinds.contraction import PanelContraction, RowContraction, WindowContraction
 from firesteel.ir.kinds.scan import Scan
 from firesteel.ir.kinds.scatter import Scatter
-from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
 from firesteel.ir.scalar import CheckError
 from firesteel.targets.cpu.attention import Tiles
-from firesteel.targets.cpu.builder import SCALAR, Function, Module, Value
+from firesteel.targets.cpu.builder import Function, Module, Value
+from firesteel.targets.cpu.direct import Direct
 from firesteel.targets.cpu.loops import Ranges
+from firesteel.targets.cpu.memory import CACHE_LINE
 from firesteel.targets.cpu.plan import native_lanes
 from firesteel.targets.cpu.point import Invocation, Point
 from firesteel.targets.cpu.pointwise import Pointwise
 from firesteel.targets.cpu.product import Product
 from firesteel.targets.cpu.reduction import Reduction
+from firesteel.targets.cpu.runner import Step, share_runner, word
 from firesteel.targets.cpu.turns import Turns
 from firesteel.targets.target import argument_format
 
-Loops = Pointwise | Reduction | Product | Tiles | Turns
+Loops = Pointwise | Reduction | Product | Direct | Tiles | Turns
 _ELEMENTS = {"Q": "ptr", "d": "double", "q": "i64"}
-_NO_MEMORY = CheckError("MemoryError", "a kernel could not get {value} bytes of scratch memory")
 
 
 def emit_kernel(
-    kernel: Kernel, name: str, features: frozenset[str], threads: int
+    kernel: Kernel, name: str, features: frozenset[str], device: Device
 ) -> tuple[Module, list[CheckError]]:
-    """The kernel runs on any number of threads with the same result, and best on `threads`."""
-    loops, module = _loops_of(kernel, native_lanes(features), threads), Module(features)
-    entry = module.define(name, "i64", ["ptr"], exported=True)
-    task = module.define("task", "void", ["i64", "i64", "ptr"])
+    """The kernel runs on any number of threads with the same result, and best on the device's."""
+    loops = _loops_of(kernel, replace(device, lanes=native_lanes(features)))
+    module = Module(features)
+    share_runner(module)
+    entry = module.define(name, "void", ["ptr", "ptr"], exported=True)
+    task = module.define("task", "void", ["i64", "i64", "ptr", "ptr", "i64", "ptr"])
     _emit_entry(entry, kernel, loops)
     failures = _emit_task(task, kernel, loops)
     return module, failures
 
 
-def _loops_of(kernel: Kernel, lanes: int, threads: int) -> Loops:
+def _loops_of(kernel: Kernel, device: Device) -> Loops:
     match kernel:
         case PanelContraction():
-            return Product(kernel, lanes, threads)
+            return Product(kernel, device)
+        case RowContraction() | WindowContraction():
+            return Direct(kernel, device)
         case Attention():
-            return Tiles(kernel, lanes, threads)
+            return Tiles(kernel, device.lanes, device.threads)
         case Scan() | Scatter():
-            return Turns(kernel, lanes)
-    return (Reduction if kernel.inner else Pointwise)(kernel, lanes)
+            return Turns(kernel, device.lanes)
+    return (Reduction if kernel.inner else Pointwise)(kernel, device.lanes)
 
 
 def _unpack(kernel: Kernel, arguments: Value, status: Value | None = None) -> Point:
     function = arguments.function
     values = [
-        function.load(function.offset(arguments, "i64", position), _ELEMENTS[kind])
+        function.load(word(arguments, position), _ELEMENTS[kind])
         for position, kind in enumerate(argument_format(kernel))
     ]
     parameters = dict(zip(kernel.parameters, values, strict=False))
@@ -62,51 +69,44 @@ def _unpack(kernel: Kernel, arguments: Value, status: Value | None = None) -> Po
     return Point(Invocation(function, parameters, status), symbols)
 
 
+def _scratch_offsets(loops: Loops) -> Iterator[Index]:
+    """Of each buffer, and then of their end."""
+    offset: Index = 0
+    for buffer in loops.scratch:
+        yield offset
+        offset += ceil_divide(buffer.sizes[0] * buffer.dtype.size, CACHE_LINE) * CACHE_LINE
+    yield offset
+
+
 def _emit_entry(function: Function, kernel: Kernel, loops: Loops) -> None:
-    (arguments,), sharing = function.parameters, loops.sharing
-    point, context = _unpack(kernel, arguments), function.array("i64", 2)
-    function.store(context, point.index(0))
-    function.store(function.offset(context, "i64", 1), arguments)
+    (arguments, step), sharing = function.parameters, loops.sharing
+    point = _unpack(kernel, arguments)
     count = product(ceil_divide(axis.extent, block) for axis, block in sharing.blocks.items())
-    start, stop = point.index(0), point.index(count)
-    with function.when(point.index(points_in(kernel.outer)) > 0):
-        if isinstance(count, Poly) or count > sharing.grain:
-            task, grain = Value(function, "@task", "ptr"), point.index(sharing.grain)
-            function.call("torch_parallel_for", "i32", SCALAR, start, stop, grain, task, context)
-        else:
-            function.call("task", "void", SCALAR, start, stop, context)
-    function.do(f"ret {function.load(context, 'i64')}")
+    fields = {
+        Step.TASK: Value(function, "@task", "ptr"),
+        Step.ITEMS: function.select(
+            point.index(points_in(kernel.outer)) > 0, point.index(count), 0
+        ),
+        Step.GRAIN: point.index(sharing.grain),
+        Step.SCRATCH: point.index([*_scratch_offsets(loops)][-1]),
+    }
+    for position, value in fields.items():
+        function.store(word(step, position), value)
+    function.do("ret void")
 
 
 def _emit_task(function: Function, kernel: Kernel, loops: Loops) -> list[CheckError]:
-    start, stop, context = function.parameters
-    point = _unpack(kernel, function.load(function.offset(context, "i64", 1), "ptr"), context)
-    allocations = [_allocate(point, buffer) for buffer in loops.scratch]
-    has_memory = function.constant(True, "i1")
-    for allocation in allocations:
-        has_memory &= allocation.cast("ptrtoint", "i64").ne(0)
-    with function.when(has_memory):
-        if isinstance(loops, Product | Tiles):
+    start, stop, arguments, scratch, is_new, status = function.parameters
+    point = _unpack(kernel, arguments, status)
+    for buffer, offset in zip(loops.scratch, _scratch_offsets(loops), strict=False):
+        point.invocation.parameters[buffer] = function.offset(scratch, "i8", point.index(offset))
+    if isinstance(loops, Product | Tiles):
+        with function.when(is_new.ne(0)):
             loops.prepare(point)
-        with function.loop(start, stop) as item:
-            loops.emit(point, _ranges(point, loops, item))
-    for allocation in allocations:
-        function.call("free", "void", SCALAR, allocation)
+    with function.loop(start, stop) as item:
+        loops.emit(point, _ranges(point, loops, item))
     function.do("ret void")
     return point.invocation.failures
-
-
-def _allocate(point: Point, buffer: Buffer) -> Value:
-    function, size = (
-        point.invocation.function,
-        point.index(buffer.sizes[0] * buffer.dtype.size + 64),
-    )
-    allocation = function.call("malloc", "ptr", SCALAR, size)
-    address = allocation.cast("ptrtoint", "i64")
-    with function.when(address.eq(0), rarely=True):
-        point.invocation.fail(_NO_MEMORY, size)
-    point.invocation.parameters[buffer] = function.offset(allocation, "i8", -address & 63)
-    return allocation
 
 
 def _ranges(point: Point, loops: Loops, item: Value) -> Ranges:

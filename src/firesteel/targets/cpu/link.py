@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import llvmlite.binding as llvm
@@ -27,17 +27,13 @@ class Linked:
     _library: llvm.ResourceTracker = field(repr=False)
 
 
-def link(
-    code: bytes, name: str, imports: Mapping[str, int], helpers: Sequence[bytes] = ()
-) -> Linked:
+def link(code: bytes, name: str, imports: Mapping[str, int]) -> Linked:
     """Load `code` and find its function `name`. `imports` has the addresses of what it calls."""
     with _first_use:
         linker = _linker()
     builder = llvm.JITLibraryBuilder().add_object_img(code).export_symbol(name)
-    for helper in helpers:
-        builder.add_object_img(helper)
     for symbol, address in {**_c_library(), **imports}.items():
-        if any(symbol.encode() in each for each in (code, *helpers)):
+        if symbol.encode() in code:
             builder.import_symbol(symbol, address)
     # llvmlite holds a lock of its own around each call into LLVM.
     library = builder.link(linker, f"firesteel{next(_library_numbers)}")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from firesteel.ir.algebra import exact_quotient
 from firesteel.ir.index import Atom
 from firesteel.ir.scalar import Expr
 from firesteel.targets.cpu.builder import Value
@@ -48,7 +49,7 @@ class Nest:
 
     def vectors(self, point: Point, axis: Atom, start: Value, stop: Value, body: Body) -> None:
         function, lanes = point.invocation.function, self.lanes
-        has_tail = not isinstance(axis.extent, int) or axis.extent % lanes != 0
+        has_tail = exact_quotient(axis.extent, lanes) is None
         is_short = isinstance(axis.extent, int) and axis.extent < lanes
         # AVX-512's masks are nearly free, so one loop does for both, and builds in half the time.
         if not has_tail or is_short or "avx512bw" in function.module.features:

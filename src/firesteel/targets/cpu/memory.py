@@ -6,6 +6,7 @@ from firesteel.targets.cpu.builder import SCALAR, Function, Value
 
 # Up to this stride, a wide access and a shuffle beat a gather or a scatter.
 WIDEST_SHUFFLE = 4
+CACHE_LINE = 64  # bytes
 _NOWHERE = "@nowhere"
 
 
@@ -27,18 +28,12 @@ def _masked(kind: str, pointer: Value, data: Value, mask: Value) -> Value:
     return function.call(name, "void", SCALAR, data, pointer, one, mask)
 
 
-def _opaque(number: Value) -> Value:
-    """The same 32-bit number. This is no instruction, but LLVM cannot see through it."""
-    hidden = f'call i32 asm "", "=r,0"({number}) nounwind willreturn memory(none)'
-    return number.function.emit(hidden, "i32")
-
-
 def _unknown(mask: Value) -> Value:
     """Where LLVM 22 can see that half of a wide load's lanes are off, it may read all that half."""
     function = mask.function
     if "avx512f" in function.module.features:
         return mask
-    return mask | _opaque(function.constant(0, "i32")).ne(0)
+    return mask | function.opaque(function.constant(0, "i32")).ne(0)
 
 
 def _zeros(function: Function, element: str, lanes: int) -> Value:
@@ -120,7 +115,7 @@ def first_lanes(count: Value, lanes: int) -> Value:
     if "avx512f" in function.module.features:
         # Where LLVM 22 can see that a narrowing store has one lane, it stores that lane unnarrowed,
         # over its neighbours.
-        count = _opaque(count)
+        count = function.opaque(count)
     return function.vector(range(lanes), "i32") < count
 
 

@@ -1,97 +1,146 @@
 """The inner loops of a matrix product: a tile of sums that stays in registers."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
-from firesteel.targets.cpu.builder import Function, Module, Value
-from firesteel.targets.cpu.memory import prefetch
+from firesteel.ir.index import Index
+from firesteel.targets.cpu.builder import SCALAR, Function, Value
+from firesteel.targets.cpu.memory import CACHE_LINE, prefetch
+from firesteel.targets.cpu.runner import word
 
-TILE_ROWS = 6
 UNROLLING = 4
+LINES_AHEAD = 2  # that are fetched in each unrolled step
+_FMA_LATENCY, _FMAS_A_CYCLE, _LOADS_A_CYCLE = 4, 2, 2
 
 
-def panel_vectors(lanes: int) -> int:
-    """The tile's width. With its operands, the tile takes all of the chip's vector registers."""
-    return 4 if lanes == 16 else 2
+class Tile(NamedTuple):
+    height: int
+    vectors: int
+
+    @property
+    def cycles(self) -> float:
+        """For one term of each sum. A load also costs a little where it does not set the pace."""
+        loads = (self.height + self.vectors) / _LOADS_A_CYCLE
+        return max(self.height * self.vectors / _FMAS_A_CYCLE, loads, _FMA_LATENCY) + loads / 8
 
 
-def multiplier(module: Module, lanes: int, vectors: int) -> str:
-    """The name of a function `(matrix, row_offsets, rows, offsets, depth, panel, sums, adds,
-    cursor, pace)`:
+def best_tile(rows: int, columns: int, lanes: int) -> Tile:
+    """With its operands, a tile must fit the chip's vector registers."""
+    shapes = [(6, 4), (5, 4), (8, 3), (7, 3), (8, 2)] if lanes == 16 else [(6, 2), (5, 2), (4, 3)]
+    vectors = max(-(-columns // lanes), 1)
 
-        sums[r, c] (+)= matrix[row_offsets[r] + offsets[k]] * panel[k, c]   over k < depth
+    def cycles(tile: Tile) -> float:
+        whole, rest = divmod(vectors, tile.vectors)
+        across = whole * tile.cycles + (Tile(tile.height, rest).cycles if rest else 0)
+        return -(-max(rows, 1) // tile.height) * across
 
-    for `vectors` vectors of columns. It rounds `rows` up to a whole tile,
-    so `row_offsets` and `sums` must have room. `depth` is at least 1.
-
-    Meanwhile it fetches the memory at the address in `cursor`, and moves that on by `pace` bytes
-    for each tile and each `UNROLLING` steps of k.
-    """
-    parameters = ("ptr", "ptr", "i64", "ptr", "i64", "ptr", "ptr", "i64", "ptr", "i64")
-    return module.share(_multiply, parameters, lanes, vectors)
+    return min((Tile(*each) for each in (*shapes, (8, 1)) if each[1] <= vectors), key=cycles)
 
 
-def _multiply(function: Function, lanes: int, vectors: int) -> None:
-    matrix, row_offsets, rows, offsets, depth, panel, sums, adds, cursor, pace = function.parameters
-    width = lanes * panel_vectors(lanes)
-    ahead = function.variable(function.load(cursor, "ptr"))
+class Operands(NamedTuple):
+    """sums[r * sums_step + c] (+)= starts[r * runs + j][k * step]
+                                      * panel[j * run_step + k * panel_step + c]
+
+    over j < runs and k < length, of which neither is 0. `starts` is a table of addresses. Rows are
+    rounded up to a whole tile, so it and `sums` must have room."""
+
+    starts: Value
+    panel: Value
+    sums: Value
+    ahead: Value  # the words of an `Ahead`, whose first two are moved on
+    rows: Value
+    runs: Value
+    length: Value
+    step: Value
+    run_step: Value
+    panel_step: Value
+    sums_step: Value
+    adds: Value
+
+
+class Ahead(NamedTuple):
+    """Memory to fetch while multiplying, for what comes next: spans with gaps between. In bytes."""
+
+    address: Value
+    left: Value  # of this span
+    span: Value
+    gap: Value
+    pace: Value  # for each tile and each `UNROLLING` terms
+
+    @staticmethod
+    def nothing(at_hand: Value) -> "Ahead":
+        numbers = (at_hand.function.constant(n, "i64") for n in (1, 1, 0, 0))
+        return Ahead(at_hand.cast("ptrtoint", "i64"), *numbers)
+
+    def store(self, words: Value) -> None:
+        for position, value in enumerate(self):
+            words.function.store(word(words, position), value)
+
+
+def multiply(lanes: int, tile: Tile, operands: Operands, columns: Value, extent: Index) -> None:
+    """For one tile's width of `extent` columns, which may be the last and narrower."""
+    function, width = operands.sums.function, tile.vectors * lanes
+    counts = set(range(1, tile.vectors + 1))
+    if isinstance(extent, int):
+        counts = {-(-n // lanes) for n in (min(extent, width), extent % width) if n}
+    parameters = tuple(each.element for each in operands)
+    needed = function.binary("udiv", columns + (lanes - 1), lanes)
+    for vectors in sorted(counts):
+        with function.when(needed.eq(vectors)):
+            name = function.module.share(_multiply, parameters, lanes, tile.height, vectors)
+            function.call(name, "void", SCALAR, *operands)
+
+
+def _multiply(function: Function, lanes: int, height: int, vectors: int) -> None:
+    given = Operands(*function.parameters)
+    ahead = Ahead(*(function.load(word(given.ahead, n), "i64") for n in range(len(Ahead._fields))))
+    address, left = function.variable(ahead.address), function.variable(ahead.left)
 
     def fetch_ahead() -> None:
-        prefetch(ahead.get(), level=2)
-        ahead.set(function.offset(ahead.get(), "i8", pace))
+        for line in range(LINES_AHEAD):
+            prefetch((address.get() + line * CACHE_LINE).cast("inttoptr", "ptr"), level=2)
+        address.set(address.get() + ahead.pace)
+        left.set(left.get() - ahead.pace)
+        with function.when(left.get() <= 0, rarely=True):
+            address.set(address.get() + left.get() + ahead.gap)
+            left.set(ahead.span)
 
-    with function.loop(0, rows, TILE_ROWS) as top:
-        starts = function.offset(row_offsets, "i64", top)
-        tile = _tile(matrix, starts, offsets, depth, panel, lanes, vectors, fetch_ahead)
-        corner = function.offset(sums, "float", top * width)
+    def at(start: Value, count: Value | int) -> Value:
+        return function.offset(start, "float", count)
+
+    with function.loop(0, given.rows, height) as top:
+        zero = function.constant(0, "float", lanes)
+        totals = [[function.variable(zero) for _ in range(vectors)] for _ in range(height)]
+        with function.loop(0, given.runs) as run:
+            entries = (word(given.starts, (top + row) * given.runs + run) for row in range(height))
+            rows = [function.load(entry, "ptr") for entry in entries]
+            line = function.variable(at(given.panel, run * given.run_step))
+            offset = function.variable(function.constant(0, "i64"))
+
+            def add_products() -> None:
+                places = (at(line.get(), vector * lanes) for vector in range(vectors))
+                columns = [function.load(place, "float", lanes) for place in places]
+                for row, sums in zip(rows, totals, strict=True):
+                    factor = function.load(function.offset(row, "i8", offset.get()), "float")
+                    for column, total in zip(columns, sums, strict=True):
+                        total.set(function.intrinsic("fmuladd", factor, column, total.get()))
+                # Left to itself, LLVM would keep an address for each row and each unrolled term.
+                line.set(function.opaque(at(line.get(), given.panel_step)))
+                offset.set(function.opaque(offset.get() + given.step * 4))
+
+            with function.loop(0, given.length >> UNROLLING.bit_length() - 1):
+                fetch_ahead()
+                for _ in range(UNROLLING):
+                    add_products()
+            with function.loop(0, given.length & UNROLLING - 1):
+                add_products()
         places = [
-            (function.offset(corner, "float", row * width + vector * lanes), total)
-            for row, totals in enumerate(tile)
-            for vector, total in enumerate(totals)
+            (at(at(given.sums, (top + row) * given.sums_step), vector * lanes), total)
+            for row, sums in enumerate(totals)
+            for vector, total in enumerate(sums)
         ]
-        with function.when(adds.eq(0)):
+        with function.when(given.adds.ne(0)):
             for place, total in places:
-                function.store(place, total)
-        with function.when(adds.ne(0)):
-            for place, total in places:
-                function.store(place, function.load(place, "float", lanes) + total)
-    function.store(cursor, ahead.get())
-
-
-def _entry(function: Function, table: Value, position: Value | int) -> Value:
-    return function.load(function.offset(table, "i64", position), "i64")
-
-
-def _tile(
-    matrix: Value,
-    starts: Value,
-    offsets: Value,
-    depth: Value,
-    panel: Value,
-    lanes: int,
-    vectors: int,
-    fetch_ahead: Callable[[], None],
-) -> list[list[Value]]:
-    function, width = matrix.function, lanes * panel_vectors(lanes)
-    zero = function.constant(0, "float", lanes)
-    totals = [[function.variable(zero) for _ in range(vectors)] for _ in range(TILE_ROWS)]
-    rows = [function.offset(matrix, "float", _entry(function, starts, r)) for r in range(TILE_ROWS)]
-
-    def add_products(k: Value) -> None:
-        offset, line = _entry(function, offsets, k), function.offset(panel, "float", k * width)
-        columns = [
-            function.load(function.offset(line, "float", vector * lanes), "float", lanes)
-            for vector in range(vectors)
-        ]
-        for row, sums in zip(rows, totals, strict=True):
-            factor = function.load(function.offset(row, "float", offset), "float")
-            for column, total in zip(columns, sums, strict=True):
-                total.set(function.intrinsic("fmuladd", factor, column, total.get()))
-
-    unrolled = depth & -UNROLLING
-    with function.loop(0, unrolled, UNROLLING) as first:
-        fetch_ahead()
-        for step in range(UNROLLING):
-            add_products(first + step)
-    with function.loop(unrolled, depth) as k:
-        add_products(k)
-    return [[total.get() for total in sums] for sums in totals]
+                total.set(function.load(place, "float", lanes) + total.get())
+        for place, total in places:
+            function.store(place, total.get())
+    ahead._replace(address=address.get(), left=left.get()).store(given.ahead)

@@ -9,6 +9,7 @@ from functools import reduce
 from firesteel.ir.algebra import is_nonnegative
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, Poly, coefficient, nested_atoms, sorted_terms
+from firesteel.ir.kinds.contraction import plain_load
 from firesteel.ir.memory import Buffer, Handle
 from firesteel.ir.scalar import CheckError, Expr, walk
 from firesteel.targets.cpu import memory
@@ -90,6 +91,8 @@ class Point:
                 return self._check(node, *args)
             case "cast":
                 return convert(args[0], node.args[0].dtype, node.dtype)
+            case "where" if plain_load(node) is not None and not args[0].lanes:
+                return args[1]  # A load that is masked as a whole gives zeros.
             case "where":
                 return function.select(*args)
         return operate(node.op, node.args[0].dtype, *args)
@@ -181,9 +184,8 @@ class Point:
         return loaded.ne(0) if buffer.dtype is DType.bool else loaded
 
     def clear(self, scratch: Buffer) -> None:
-        function, size = self.invocation.function, self.index(scratch.sizes[0] * scratch.dtype.size)
-        arguments = function.constant(0, "i8"), size, function.constant(False, "i1")
-        function.call("llvm.memset.p0.i64", "void", SCALAR, self.address(scratch, 0), *arguments)
+        size = self.index(scratch.sizes[0] * scratch.dtype.size)
+        self.invocation.function.clear(self.address(scratch, 0), size)
 
     def as_stored(self, value: Value) -> Value:
         value = value.cast("zext", "i8") if value.element == "i1" else value

@@ -66,15 +66,23 @@ class Pointwise:
         def new_tile(buffer: Buffer) -> Value:
             return function.array(stored_as(buffer.dtype), side * side)
 
-        def transpose(buffer: Buffer, index: Index, tile: Value, inwards: bool) -> None:
+        def transpose(
+            buffer: Buffer, index: Index, tile: Value, inwards: bool, step: Index = side
+        ) -> None:
             there = [corner.address(buffer, index), corner.index(_step(index, across))]
-            here = [tile, corner.index(side)]
+            here = [tile, corner.index(step)]
             arguments = (
                 [*there, *here, width, height] if inwards else [*here, *there, height, width]
             )
             name = transposer(function.module, stored_as(buffer.dtype), side)
             function.call(name, "void", SCALAR, *arguments)
 
+        (only, *others), step = self.writes, stride(self.writes[0].index, down)
+        is_plain = not others and step is not None and stride(only.index, across) == 1
+        if is_plain and list(only.values) == tiling.loads and not values_in(only.index):
+            (source,), target = only.values, corner.address(only.buffer, only.index)
+            transpose(source.attr, source.index, target, True, step)  # type: ignore[arg-type]
+            return
         read = {load: new_tile(load.attr) for load in tiling.loads}
         written = {write: new_tile(write.buffer) for write in tiling.writes}
         for load, tile in read.items():

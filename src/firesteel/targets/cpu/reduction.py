@@ -81,6 +81,23 @@ class Reduction:
             row.values[total.node] = total.result(across_lanes=not self.column_lanes)
 
 
+def lane_sums(vectors: list[Value]) -> list[Value]:
+    """The sum of each one's lanes. They are added in pairs, so that the vectors stay full."""
+    function, count, lanes = vectors[0].function, len(vectors), vectors[0].lanes
+    length = lanes  # of each sum's part of a vector
+    while length > 1:
+        half, width = length // 2, vectors[0].lanes * min(len(vectors), 2)
+        low = [n for n in range(width) if n % length < half]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [
+            function.shuffle(a, b, low) + function.shuffle(a, b, [n + half for n in low])
+            for a, b in pairs
+        ]
+        length = half
+    places = (divmod(number, vectors[0].lanes) for number in range(count))
+    return [function.emit(f"extractelement {vectors[v]}, i32 {n}", "float") for v, n in places]
+
+
 class _Accumulator:
     def __init__(self, point: Point, node: Expr, lanes: int, terms: Index) -> None:
         self.node, self.op, self.function = node, REDUCTIONS[node.attr], point.invocation.function

@@ -1,0 +1,103 @@
+"""Decides which matrix products the CPU computes itself, and with which kind of kernel.
+
+Nothing that is packed outlives a call, so no weight goes stale.
+"""
+
+from collections.abc import Sequence
+
+from firesteel.ir.device import Device
+from firesteel.ir.dtypes import DType
+from firesteel.ir.index import Index, hint, points_in, product
+from firesteel.ir.kinds import contraction
+from firesteel.ir.kinds.contraction import PanelContraction, RowContraction
+from firesteel.ir.memory import View
+from firesteel.ir.scalar import Expr, cast, reduce
+from firesteel.lowering.builder import Unsupported
+from firesteel.lowering.space import Site, Space
+
+FEWEST_LANES = 8
+TYPES = (DType.float32, DType.bfloat16, DType.float16)
+# Below these many multiplications and weights, a kernel's build time is never won back.
+FEWEST_PRODUCTS, SMALLEST_WEIGHT = 1 << 18, 1 << 14
+MOST_ROWS = 12  # for which a weight is read as it lies
+# In multiplications for an element: to copy it into a panel, and to transpose it on the way.
+COPYING, TRANSPOSING = 6, 14
+
+
+def is_ours(device: Device, dtype: DType, is_dense: bool = True) -> bool:
+    """Whether the chip's library has no special unit for the type, which we could not match. Such
+    units only serve dense products of many rows."""
+    if device.kind != "cpu" or device.lanes < FEWEST_LANES or dtype not in TYPES:
+        return False
+    return not (is_dense and dtype.is_narrow and DType.bfloat16 in device.matrix_units)
+
+
+def are_few(rows: Index) -> bool:
+    return isinstance(rows, int) and rows <= MOST_ROWS
+
+
+def takes(site: Site, a: View, b: View) -> bool:
+    rows, weights = a.sizes[-2], hint(product(b.sizes))
+    if not is_ours(site.device, a.dtype, not are_few(rows)):
+        return False
+    if site.is_generated is not None:
+        return site.is_generated
+    return weights >= SMALLEST_WEIGHT or hint(rows) * weights >= FEWEST_PRODUCTS
+
+
+def lower(site: Site, a: View, b: View, is_computed: bool) -> Expr:
+    """Over the output's space. `is_computed` says that `b` is a formula, as of a narrower weight."""
+    space, last = site.space([*site.out.sizes, a.sizes[-1]]), a.rank
+    a_dims, b_dims = [*range(last - 1), last], [*range(last - 2), last, last - 1]
+    sides = [(a, a_dims), (b, b_dims)]
+    (rows, depth), columns = a.sizes[-2:], b.sizes[-1]
+    if are_few(rows) or are_few(columns):
+        is_turned = not are_few(rows) or (are_few(columns) and hint(columns) < hint(rows))
+    else:
+        m, n, k = hint(rows), hint(columns), hint(depth)
+        a_along, b_along = a.strides[-1] == 1, b.strides[-2] == 1
+        straight = _cost(site.device, m, n, k, a_along, b_along)
+        turned = _cost(site.device, n, m, k, b_along, a_along) + m * n * TRANSPOSING
+        is_turned = a.dtype is DType.float32 and not is_computed and turned < straight
+    (left, left_dims), (right, right_dims) = sides[:: -1 if is_turned else 1]
+    if not (are_few(rows) or are_few(columns)):
+        left = in_order(site, left, DType.float32) if left.dtype.is_narrow else left
+    elif left.strides[left_dims.index(last)] != 1 or left.dtype.is_narrow:
+        order = sorted(range(left.rank), key=left_dims.__getitem__)
+        left = in_order(site, left, DType.float32, order)
+    return dot(space, space.load(left, left_dims), space.load(right, right_dims), [last])
+
+
+def _cost(
+    device: Device, rows: int, columns: int, depth: int, is_left_along: bool, is_right_along: bool
+) -> int:
+    """The right operand is packed, and so is a left one whose memory is not along the sum."""
+    whole = -(-columns // device.lanes) * device.lanes
+    right = columns * (TRANSPOSING if is_right_along else COPYING)
+    return depth * (
+        rows * whole + right + (0 if is_left_along else rows * COPYING * -(-columns // 256))
+    )
+
+
+def in_order(site: Site, x: View, dtype: DType, order: Sequence[int] | None = None) -> View:
+    """A dense copy. It is not made if `x` turns out to lie so."""
+    copy, space = site.temporary(dtype, x.sizes, order).whole, site.space(x.sizes)
+    site.store(copy, space.result(space.stored(x, dtype)))
+    return copy
+
+
+def dot(
+    space: Space, left: Expr, right: Expr, dims: Sequence[int], order: Sequence[int] | None = None
+) -> Expr:
+    """The sum of products over `dims`, in a buffer whose dimensions lie in `order`."""
+    rest, inner = space.without(dims), space.axes(dims)
+    if not left.axes or not right.axes:
+        raise Unsupported
+    left, right = cast(left, DType.float32), cast(right, DType.float32)
+    if not inner:
+        return rest.stage(left * right, [], order)
+    if len(right.axes.difference(inner, left.axes)) != 1:  # It has but one column.
+        return rest.stage(reduce("sum", left * right), inner, order)
+    rows = points_in(each for each in rest.axes() if each not in right.axes)
+    kind = RowContraction if are_few(rows) and len(inner) == 1 else PanelContraction
+    return rest.stage(contraction.dot(left, right), inner, order, kind)

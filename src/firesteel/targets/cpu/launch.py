@@ -1,0 +1,123 @@
+"""Loads CPU kernels, and launches them alone or as a chain."""
+
+import builtins
+import ctypes
+import functools
+import os
+import struct
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from firesteel.ir.scalar import CheckError
+from firesteel.targets.cpu.link import Linked, link
+from firesteel.targets.cpu.runner import NO_MEMORY, RUN, table_of
+from firesteel.targets.target import ChainedCall, Launch
+
+# ctypes lets go of the GIL for the length of the call.
+_Runner = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
+_Failure = ctypes.c_int64 * 2
+_SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`, which keeps the number of threads
+
+
+@dataclass(frozen=True, eq=False)
+class Loaded:
+    """A kernel in memory. Calling it launches it alone."""
+
+    linked: Linked
+    runner: int
+    argument_format: str
+    failures: Sequence[CheckError]
+
+    @functools.cached_property
+    def alone(self) -> Launch:
+        return chain([(self, [(n, 0) for n in range(len(self.argument_format))])])
+
+    def __call__(self, *arguments: float) -> None:
+        self.alone(*arguments)
+
+
+def load(
+    name: str,
+    binary: bytes,
+    helpers: Mapping[str, bytes],
+    argument_format: str,
+    failures: Sequence[CheckError],
+) -> Loaded:
+    shared = {each: _shared(each, code).address for each, code in helpers.items()}
+    return Loaded(link(binary, name, shared), shared[RUN], argument_format, failures)
+
+
+@functools.cache
+def _shared(name: str, binary: bytes) -> Linked:
+    return link(binary, name, _imports())
+
+
+def chain(calls: Sequence[ChainedCall]) -> Launch:
+    kernels: list[Any] = [kernel for kernel, _ in calls]
+    table = table_of(
+        [(each.linked.address, call[1]) for each, call in zip(kernels, calls, strict=True)]
+    )
+    kinds = {
+        base: kind
+        for kernel, (_, arguments) in zip(kernels, calls, strict=True)
+        for (base, _), kind in zip(arguments, kernel.argument_format, strict=True)
+    }
+    pack = struct.Struct("".join(kinds[base] for base in range(len(kinds)))).pack
+    run, packed = _Runner(kernels[0].runner), struct.pack(f"{len(table)}q", *table)
+    failures = [kernel.failures for kernel in kernels]
+    run.keeps_loaded = [kernel.linked for kernel in kernels]  # type: ignore[attr-defined]
+
+    def launch(*bases: float) -> None:
+        failure = _Failure()
+        run(packed, pack(*bases), failure)
+        if failure[0]:
+            raise _error(failure[0], failures[failure[1]])
+
+    return launch
+
+
+def _error(status: int, failures: Sequence[CheckError]) -> Exception:
+    """The low byte says which check failed, and the rest is the value that failed it."""
+    number, value = status & 0xFF, status >> 8
+    if number == NO_MEMORY:
+        return MemoryError(f"a kernel could not get {value} bytes of scratch memory")
+    failure = failures[number - 1]
+    return getattr(builtins, failure.exception)(failure.message.format(value=value))
+
+
+@functools.cache
+def _imports() -> dict[str, int]:
+    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+    name = names.get(sys.platform, "libtorch_cpu.so")
+    beside_torch = Path(torch.__file__).parent / "lib" / name
+    # Torch has loaded it already, so its bare name finds it where a distribution has moved it.
+    libtorch = ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name)
+    _end_threads_at_a_fork(libtorch)
+    c = libc()
+    own = (libtorch.torch_parallel_for, libtorch.torch_get_num_threads, c.malloc, c.free)
+    functions = {each.__name__: each for each in own}
+    functions["sched_yield"] = (
+        ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else c.sched_yield
+    )
+    return {name: ctypes.cast(each, ctypes.c_void_p).value or 0 for name, each in functions.items()}
+
+
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+
+
+def _end_threads_at_a_fork(libtorch: ctypes.CDLL) -> None:
+    """A child waits for ever for the threads that GNU OpenMP had in its parent, and a fused kernel
+    starts them where eager's small ops do not. Once ended, they start anew in either process."""
+
+    def end_threads() -> None:
+        if torch.get_num_threads() > 1:  # A loader's worker has one, and may have its parent's.
+            libtorch.omp_pause_resource_all(_SOFT_PAUSE)
+
+    if sys.platform == "linux" and hasattr(libtorch, "omp_pause_resource_all"):
+        os.register_at_fork(before=end_threads)
