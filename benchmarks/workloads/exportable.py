@@ -68,9 +68,9 @@ def bert_base_512(setup: Setup) -> Workload:
     return _bert_base(setup, 512)
 
 
-def _classifier(setup: Setup, kind: type, config: Any) -> Workload:
+def _classifier(setup: Setup, make: Callable[[Any], nn.Module], config: Any) -> Workload:
     images = setup.randn(1, 3, 224, 224)
-    model = _with_statistics(setup.build(lambda: kind(config)), images)
+    model = _with_statistics(setup.build(lambda: make(config)), images)
     return _inference(setup, model, lambda out: out.logits, images, "1 image of 224 x 224")
 
 
@@ -89,7 +89,14 @@ def efficientnet_b0(setup: Setup) -> Workload:
         image_size=224, width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280
     )
     config.num_labels = CLASSES
-    return _classifier(setup, transformers.EfficientNetForImageClassification, config)
+
+    def make(config: Any) -> nn.Module:
+        model = transformers.EfficientNetForImageClassification(config)
+        # Its own pooling has a window far larger than the image, which OpenVINO refuses.
+        model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
+        return model
+
+    return _classifier(setup, make, config)
 
 
 def vae_decoder(setup: Setup) -> Workload:

@@ -138,8 +138,10 @@ class Kernel:
         rewrite(self.roots, substitution, visit)
         return self._after(substitution)
 
-    def replacing(self: K, given: Mapping[Expr, Expr]) -> K:
-        substitution = Substitution({})
+    def replacing(
+        self: K, given: Mapping[Expr, Expr], substitution: Substitution | None = None
+    ) -> K:
+        substitution = substitution or Substitution({})
         replaced(self.roots, given, substitution)
         return self._after(substitution)
 

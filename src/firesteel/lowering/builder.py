@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from firesteel.ir.index import Atom
-from firesteel.ir.memory import Buffer, Handle
+from firesteel.ir.index import Atom, Index
+from firesteel.ir.memory import Buffer, Handle, View
 from firesteel.ir.origin import Caution, Origin
 from firesteel.ir.program import Call, Kernel, Source, Step, Store
 from firesteel.lowering.graph import Foreign, Layout, Meta
@@ -19,6 +19,8 @@ class Builder:
         self.uninitialised: set[str] = set()  # storages, which stay here once written in part
         self.constants: dict[Buffer | Handle, Any] = {}
         self.cautions: list[Caution] = []
+        # What was padded with zeros since the last write to any tensor, and by how much in front.
+        self.unpadded: dict[View, tuple[View, Sequence[Index]]] = {}
         self._names: set[str] = set()
         self._repeats: Counter[str] = Counter()
         self._storages: dict[int, str] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from firesteel.ir.algebra import maximum, minimum, modulo, within
+from firesteel.ir.algebra import is_nonnegative, maximum, minimum, modulo, within
 from firesteel.ir.index import Index, hint, product, total
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import TRUE, Expr, cast, holds, inside, where
@@ -109,8 +109,14 @@ def element_or(site: Site, x: View, at: Sequence[Index], outside: Expr) -> Expr:
 
 
 @rules.lowers("constant_pad_nd")
-def _pad(site: Site, x: View, padding: Sequence[Index], value: Any) -> Expr:
-    return element_or(site, x, _shifted(site, x, padding), site.space().stored(value, x.dtype))
+def _pad(site: Site, x: View, padding: Sequence[Index], value: Any) -> View:
+    outside = site.space().stored(value, x.dtype)
+    padded = site.finish(element_or(site, x, _shifted(site, x, padding), outside), site.out)
+    only_grows = all(map(is_nonnegative, padding)) and x.sizes[:2] == padded.sizes[:2]
+    if only_grows and not isinstance(value, Expr) and value == 0:
+        fronts = [*padding[::2], *[0] * x.rank][: x.rank]
+        site.builder.unpadded[padded] = x, fronts[::-1]
+    return padded
 
 
 @rules.lowers(*(f"replication_pad{rank}d" for rank in (1, 2, 3)))

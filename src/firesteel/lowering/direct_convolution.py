@@ -8,19 +8,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from firesteel.ir.algebra import ceil_divide, exact_quotient, floor_divide, minimum, modulo, within
+from firesteel.ir.algebra import (
+    ceil_divide,
+    exact_quotient,
+    floor_divide,
+    minimum,
+    modulo,
+    within,
+)
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, hint, product
+from firesteel.ir.index import Index, axis, coordinate, hint, product
 from firesteel.ir.kinds import contraction
-from firesteel.ir.kinds.contraction import WindowContraction
+from firesteel.ir.kinds.contraction import WindowContraction, WinogradContraction
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import TRUE, Expr, holds, inside, where
+from firesteel.ir.program import Store
+from firesteel.ir.scalar import TRUE, Expr, cast, holds, inside, where
 from firesteel.lowering import cpu_products
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.cpu_products import in_order
 from firesteel.lowering.space import Site, Space
 
 NARROW_GROUP = 8  # With fewer channels than this, lanes run along the groups.
+WINOGRAD_CHANNELS, WINOGRAD_PATCHES = 32, 30  # the fewest that repay its transforms
 FEW_WEIGHTS = 1 << 16  # Their gradient is too little work to share out, but for each image's part.
 
 
@@ -31,7 +40,7 @@ class Convolution:
     site: Site
     weight: View
     strides: Sequence[int]
-    padding: Sequence[int]
+    padding: Sequence[Index]
     dilation: Sequence[int]
 
     @staticmethod
@@ -59,7 +68,13 @@ class Convolution:
 
     def output(self, x: View, sizes: Sequence[Index]) -> Expr:
         """Over a space of these sizes."""
+        if x in self.site.builder.unpadded:
+            source, fronts = self.site.builder.unpadded[x]
+            padding = [own + more for own, more in zip(self.padding, fronts[2:], strict=True)]
+            return replace(self, padding=padding).output(source, sizes)
         groups, outs, channels = self.weight.sizes[:3]
+        if self._suits_winograd(sizes):
+            return self._by_winograd(self._image(x, channels), self.weight, sizes)
         space = self.site.space([sizes[0], groups, outs, *sizes[2:], channels, *self.window])
         (image, group, out, *pixel), (channel, *tap) = _split(space.at, len(sizes) + 1)
         left = self._padded(
@@ -74,6 +89,9 @@ class Convolution:
         if any(s > 1 and d > 1 for s, d in zip(self.strides, self.dilation, strict=True)):
             raise Unsupported
         groups, outs, channels = self.weight.sizes[:3]
+        if self._suits_winograd(sizes):
+            reverse = replace(self, padding=[2 - pad for pad in self.padding])
+            return reverse._by_winograd(self._image(grad, outs), _turned(self.weight), sizes)
         halves = [
             n
             for size, s in zip(sizes[2:], self.strides, strict=True)
@@ -116,6 +134,32 @@ class Convolution:
         self.site.store(whole, parts.without(range(rank, result.rank)).result(total))
         out, channel, *tap = self.site.space([groups * outs, channels, *self.window]).at
         return self.site.load(whole, [floor_divide(out, outs), modulo(out, outs), channel, *tap])
+
+    def _suits_winograd(self, sizes: Sequence[Index]) -> bool:
+        groups, *widths = self.weight.sizes[:3]
+        is_plain = (groups, *self.window, *self.strides, *self.dilation) == (1, 3, 3, 1, 1, 1, 1)
+        if not is_plain or not all(isinstance(n, int) and n >= WINOGRAD_CHANNELS for n in widths):
+            return False
+        pixels = sizes[0], *sizes[2:]
+        patches = hint(product([pixels[0], *(ceil_divide(size, 2) for size in pixels[1:])]))
+        return patches >= WINOGRAD_PATCHES and 3 * patches <= hint(product(pixels))
+
+    def _by_winograd(self, x: View, weight: View, sizes: Sequence[Index]) -> Expr:
+        extents = sizes[0], *sizes[2:], *weight.sizes[1:]
+        axes = [axis(number, extent) for number, extent in enumerate(extents)]
+        image, *pixel, out, channel, down, across = map(coordinate, axes)
+        left = self._padded(x, [image, 0, channel], self._under(pixel, [down, across]))
+        right = cast(self.site.load(weight, [0, out, channel, down, across]), DType.float32)
+        if not left.axes or not right.axes:
+            raise Unsupported
+        result = self.site.temporary(DType.float32, sizes, [0, 2, 3, 1]).whole
+        store = Store(
+            result.buffer, result.address([image, out, *pixel]), contraction.dot(left, right)
+        )
+        self.site.builder.write(
+            store, axes[:4], axes[4:], self.site.node.origin, WinogradContraction
+        )
+        return self.site.space(sizes).load(result)
 
     def _under(self, pixel: Sequence[Index], tap: Sequence[Index]) -> list[Index]:
         """The input's pixel under a tap."""
@@ -166,6 +210,14 @@ class Convolution:
         return self.site.load(
             image, [batch, floor_divide(channel, width), modulo(channel, width), *pixel]
         )
+
+
+def _turned(weight: View) -> View:
+    """As the input's gradient meets it: outs for channels, and each window from its end."""
+    (groups, outs, channels, *window), (group, out, channel, *taps) = weight.sizes, weight.strides
+    corner = weight.address([0, 0, 0, *(length - 1 for length in window)])
+    strides = group, channel, out, *(-step for step in taps)
+    return View(weight.buffer, (groups, channels, outs, *window), strides, corner)
 
 
 def _split(items: Sequence[Index], count: int) -> tuple[Sequence[Index], Sequence[Index]]:

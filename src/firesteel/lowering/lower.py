@@ -96,6 +96,7 @@ class _Lowering:
                 raise CompilerError.of("lowering", error, culprits) from error
             if _may_write(node):
                 self.last_write = len(self.builder.steps)
+                self.builder.unpadded.clear()
         outputs = self._for_call(self.graph.output.args)
         builder, saved = self.builder, self.graph.saved_outputs
         unwritten, cautions = frozenset(builder.uninitialised), tuple(builder.cautions)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from firesteel.ir.access import accesses_in, stride
+from firesteel.ir.access import Access, accesses_in, stride
 from firesteel.ir.algebra import Substitution
-from firesteel.ir.index import Atom, axes_of, points_in
+from firesteel.ir.index import Atom, Index, axes_of, points_in
 from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
@@ -87,6 +87,19 @@ class CpuContraction(Contraction):
         (column,) = self._columns
         return column
 
+    @cached_property
+    def epilogue(self) -> tuple[Expr, ...]:
+        return tuple(walk(self.roots, lambda node: node.op != "dot"))
+
+    @property
+    def epilogue_accesses(self) -> list[Access]:
+        read = [(n.attr, n.index) for n in self.epilogue if n.op == "load" and n.index is not None]
+        return list(dict.fromkeys([*((each.buffer, each.index) for each in self.stores), *read]))
+
+    def finished(self, total: Expr, place: dict[Atom, Index]) -> tuple[Store, ...]:
+        """Its stores at `place`, given the product there."""
+        return self.replacing({self.dots[0]: total}, Substitution(place)).stores
+
     @property
     def _columns(self) -> list[Atom]:
         return [axis for axis in self.outer if axis in self.right.axes - self.left.axes]
@@ -118,6 +131,15 @@ class PanelContraction(CpuContraction):
     def evaluations(self, read: Expr) -> int:
         """Each block of rows packs its panels anew."""
         return self.typical_points if read.axes & set(self.inner) else super().evaluations(read)
+
+
+class WinogradContraction(PanelContraction):
+    """A 3 x 3 convolution with strides of one. Its outer axes are the image, the two of a pixel,
+    and the column. Its inner ones are the channel, and the two of the window."""
+
+    @property
+    def fixed_axes(self) -> tuple[Atom, ...]:
+        return self.axes
 
 
 class RowContraction(CpuContraction):

@@ -31,10 +31,11 @@ from firesteel.ir.scalar import TRUE, Expr, cast, load, replaced, rewrite
 from firesteel.schedule.loops import normalise
 from firesteel.targets.cpu.blocks import SPARE, bound, scratch
 from firesteel.targets.cpu.builder import Value
+from firesteel.targets.cpu.lookahead import ENTRIES, Lookahead
 from firesteel.targets.cpu.loops import Ranges
 from firesteel.targets.cpu.math.exponential import exp_of_nonpositive
-from firesteel.targets.cpu.memory import first_lanes
-from firesteel.targets.cpu.multiply import Ahead, Operands, Tile, multiply
+from firesteel.targets.cpu.memory import LINE_FLOATS, first_lanes
+from firesteel.targets.cpu.multiply import Operands, Tile, list_rows, multiply
 from firesteel.targets.cpu.operations import ignoring_nan
 from firesteel.targets.cpu.plan import Sharing
 from firesteel.targets.cpu.point import Point
@@ -43,7 +44,6 @@ from firesteel.targets.cpu.reduction import Reduction
 
 BLOCK_ROWS, TILE_POSITIONS, TILE_ROWS = 256, 128, 6
 LONGEST_SUM = 64  # of a score's terms in one register, where rounding errors pile up
-CACHE_LINE = 16  # floats, by which rows are spaced apart so that they do not share cache sets
 
 # The sizes that the code of an item is written in.
 _TOP, _PANEL, _FIRST = (symbol(name, 0, 0) for name in ("top", "panel", "first"))
@@ -80,7 +80,8 @@ class Tiles:
             [kernel.logit] if kernel.logit is not None else [m.args[0] for m in self.mixes]
         )
         self.weighed = [scratch(f"weights{n}", tile) for n in range(len(self.weights))]
-        self.spacing = -(-max(self.sizes.values()) // CACHE_LINE) * CACHE_LINE + CACHE_LINE
+        # Rows lie a line more than their size apart, so that they share no set of the cache.
+        self.spacing = (-(-max(self.sizes.values()) // LINE_FLOATS) + 1) * LINE_FLOATS
         self.others = {
             each: scratch(f"other{n}", (self.positions + TILE_ROWS) * self.spacing)
             for n, each in enumerate(kernel.others)
@@ -222,13 +223,9 @@ class Tiles:
     ) -> None:
         """`rows` and `depth` are each a step in the matrix, and a count."""
         function, starts = point.invocation.function, point.address(self.starts, 0)
-        with function.loop(0, point.index(rows[1] + TILE_ROWS), 8) as first:
-            offsets = (function.vector(range(8), "i64") + first) * (4 * rows[0])
-            function.store(
-                function.offset(starts, "i64", first), offsets + matrix.cast("ptrtoint", "i64")
-            )
-        ahead = function.array("i64", len(Ahead._fields))
-        Ahead.nothing(sums).store(ahead)
+        list_rows(starts, matrix, point.index(rows[0]), point.index(rows[1] + TILE_ROWS))
+        ahead = function.array("i64", ENTRIES + 1)
+        Lookahead(ahead).begin()
         numbers = rows[1], 1, depth[1], depth[0], 0, self.width, self.width, int(adds > 0)
         operands = Operands(starts, panel, sums, ahead, *map(point.index, numbers))
         columns = point.index(_HEIGHT), self.kernel.row.extent

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from firesteel.ir.device import Device
 from firesteel.targets.cpu.multiply import Tile
@@ -12,7 +13,7 @@ _PANEL_SHARE = 0.4  # of the cache. The rest is for rows, sums and what is fetch
 _BAND_BYTES = 24 << 10  # The sums of a band stay in the first-level cache for the epilogue.
 _TALLEST_BAND = 48
 # In cycles for an element.
-PACKING, _READING = 0.5, 0.04
+PACKING, _READING, _WAITING = 0.5, 0.04, 0.7
 _IMBALANCE = 0.1  # the share of one item for which the other threads wait in the end
 _ITEMS_FOR_A_THREAD = 16
 
@@ -28,8 +29,7 @@ class Shape:
     band_multiple: int = 1
 
 
-@dataclass(frozen=True)
-class Blocking:
+class Blocking(NamedTuple):
     width: int  # of a panel
     rows: int  # of an item
     band: int  # rows that are multiplied and finished together
@@ -54,11 +54,11 @@ def choose_blocking(shape: Shape, tile: Tile, device: Device) -> Blocking:
         reading = PACKING if shape.packs_rows else _READING
         item = rows * columns / (2 * device.lanes) + columns * PACKING + rows * reading
         items = shape.batch * -(-shape.columns // width) * blocks
+        first = columns * _WAITING  # Nothing has fetched a thread's first panel.
         if shape.is_deeper:
             return item * (-(-items // device.threads) + _IMBALANCE)
-        return item * max(
-            items * shape.columns / (columns * -(-shape.columns // width)) / device.threads, 1
-        )
+        whole = shape.batch * blocks * shape.columns / columns
+        return first + item * max(whole / device.threads, 1)
 
     def counts(width: int) -> range:
         fewest = -(-4 * shape.rows * width // (device.cache_bytes // 2)) if shape.is_deeper else 1

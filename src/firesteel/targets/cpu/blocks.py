@@ -48,8 +48,21 @@ def run_pointwise(point: Point, axes: Sequence[Atom], stores: Sequence[Store], l
     Pointwise(kernel, lanes).emit(replace(point, values={}), {})
 
 
-def start_of(old: Atom, name: str = "start") -> Index:
-    return symbol(f"{name}_{old}", 0, 0)
+def unknown(name: str, typical: int = 0) -> Index:
+    return symbol(name, 0, typical)
+
+
+def point_numbered(
+    point: Point, axes: Sequence[Atom], number: Value
+) -> tuple[Point, dict[Atom, Index]]:
+    """Symbols for the coordinates of one point of these loops, and their values."""
+    place, values = {each: unknown(f"at_{each}") for each in axes}, {}
+    for each in reversed(axes[1:]):
+        extent = point.index(each.extent)
+        values[place[each]], number = (
+            number.function.binary(op, number, extent) for op in ("urem", "udiv")
+        )
+    return bound(point, values | {place[each]: number for each in axes[:1]}), place
 
 
 class Block:
@@ -67,7 +80,7 @@ class Block:
         for old in axes:
             length, extent = lengths.get(old, old.extent), old.extent
             if isinstance(extent, Poly) or hint(length) < extent:
-                self.starts[old] = start_of(old, name) if old in lengths else 0
+                self.starts[old] = unknown(f"{name}_{old}") if old in lengths else 0
                 extent = length
             if old in lengths and exact_quotient(old.extent, extent) is None:
                 is_whole = None not in (exact_quotient(n, lanes) for n in (old.extent, length))
@@ -111,40 +124,43 @@ class Lines:
     """A run of consecutive points of some axes, as lines along the last. Axes that all of `indices`
     run through as one make one line."""
 
-    def __init__(self, axes: Sequence[Atom], indices: Iterable[Poly], most: int) -> None:
-        sums = list(sums_in(indices))
-        self.place: dict[Atom, Index] = dict.fromkeys(axes, 0)
+    def __init__(self, axes: Sequence[Atom], indices: Iterable[Index | None], most: int) -> None:
+        sums = list(sums_in(each for each in indices if isinstance(each, Poly)))
         joined: list[tuple[Atom, Index]] = []
         for old in axes:
             is_same = joined and all(continues(each, joined[-1][0], old) for each in sums)
             joined.append((old, old.extent * (joined.pop()[1] if is_same else 1)))
-        self._joined = joined or [(axis(SPARE, 1), 1)]
-        last, extent = self._joined[-1]
-        self._length: Index = symbol("line_length", 1, min(most, hint(extent)))
-        if isinstance(extent, int) and 0 in (extent % most, most % max(extent, 1)):
-            self._length = min(most, extent)
-        self.axes = [axis(SPARE, self._length)] if self._length != 1 else []
-        along, self._before = flat_position(self.axes), symbol("line_offset", 0, 0)
-        self.place |= {old: start_of(old, "line") for old, _ in joined}
-        self.place[last] = start_of(last, "line") + along
-        self.position = self._before + along  # in the run
+        *slower, (last, self._extent) = joined or [(axis(SPARE, 1), 1)]
+        self._slower = [axis(old.args[0], extent) for old, extent in slower]
+        self.length: Index = symbol("line_length", 1, min(most, hint(self._extent)))
+        if isinstance(self._extent, int) and 0 in (
+            self._extent % most,
+            most % max(self._extent, 1),
+        ):
+            self.length = min(most, self._extent)
+        self.axes = [axis(SPARE, self.length)] if self.length != 1 else []
+        self._start, self.offset = unknown("line_start"), unknown("line_offset")
+        self.corner: dict[Atom, Index] = dict.fromkeys(axes, 0)
+        self.corner |= {old: unknown(f"at_{old}") for old, _ in slower} | {last: self._start}
+        self.place = self.corner | {last: self._start + flat_position(self.axes)}
+        self.position = self.offset + flat_position(self.axes)  # in the run
 
     @contextmanager
     def over(self, point: Point, start: Value, stop: Value) -> Iterator[Point]:
         """The run is not empty, and starts at a multiple of `most`."""
-        function, (*slower, (last, extent)) = start.function, self._joined
-        if not slower:
-            values = {start_of(last, "line"): start, self._before: point.index(0)}
-            yield bound(point, {**values, self._length: stop - start})
+        function, length = start.function, point.index(self._extent)
+        if not self._slower:
+            yield bound(
+                point, {self._start: start, self.offset: point.index(0), self.length: stop - start}
+            )
             return
-        length = point.index(extent)
         first, final = (function.binary("udiv", each, length) for each in (start, stop - 1))
         with function.loop(first, final + 1) as line:
             low = function.intrinsic("smax", start, line * length)
             high = function.intrinsic("smin", stop, (line + 1) * length)
-            values = {self._before: low - start, self._length: high - low}
-            values[start_of(last, "line")] = low - line * length
-            for old, count in reversed(slower[1:]):
-                values[start_of(old, "line")] = function.binary("urem", line, point.index(count))
-                line = function.binary("udiv", line, point.index(count))
-            yield bound(point, {**values, start_of(slower[0][0], "line"): line})
+            values = {
+                self._start: low - line * length,
+                self.offset: low - start,
+                self.length: high - low,
+            }
+            yield bound(point_numbered(point, self._slower, line)[0], values)

@@ -27,6 +27,7 @@ LONGEST_UNROLLED = 7  # of the summed axes
 MOST_ROWS = 4  # of a tile whose lanes run along the sum
 _SUMS_BYTES = 16 << 10  # of an item, which the first-level cache keeps for the epilogue
 _ITEM_BYTES = 32 << 10  # of the weight
+LEVEL = 2
 _AHEAD_BYTES, _AHEAD_ROWS = 2048, 8
 
 
@@ -112,9 +113,8 @@ class Direct:
                 nest.run(corner, [self.vector_axis], self._sum_tile)
             else:
                 self._sum_tile(corner)
-        place = self._place({each: each.index for each in self.steps})
-        finish = kernel.replacing({kernel.dots[0]: load(self.sums, place)})
-        stores = finish.rewritten(Substitution(self.block.place)).stores
+        total = load(self.sums, self._place(self.block.place))
+        stores = kernel.finished(total, self.block.place)
         run_pointwise(point, self.block.axes, stores, self.native_lanes)
 
     def _place(self, positions: dict[Atom, Index]) -> Index:
@@ -219,4 +219,4 @@ class Direct:
         else:
             return
         for offset in range(0, length, CACHE_LINE):
-            prefetch(function.offset(start, "i8", offset), level=2)
+            prefetch(function.offset(start, "i8", offset), level=LEVEL)

@@ -8,7 +8,12 @@ from firesteel.ir.algebra import ceil_divide
 from firesteel.ir.device import Device
 from firesteel.ir.index import Index, points_in, product
 from firesteel.ir.kinds.attention import Attention
-from firesteel.ir.kinds.contraction import PanelContraction, RowContraction, WindowContraction
+from firesteel.ir.kinds.contraction import (
+    PanelContraction,
+    RowContraction,
+    WindowContraction,
+    WinogradContraction,
+)
 from firesteel.ir.kinds.scan import Scan
 from firesteel.ir.kinds.scatter import Scatter
 from firesteel.ir.program import Kernel
@@ -25,9 +30,10 @@ from firesteel.targets.cpu.product import Product
 from firesteel.targets.cpu.reduction import Reduction
 from firesteel.targets.cpu.runner import Step, share_runner, word
 from firesteel.targets.cpu.turns import Turns
+from firesteel.targets.cpu.winograd import Winograd
 from firesteel.targets.target import argument_format
 
-Loops = Pointwise | Reduction | Product | Direct | Tiles | Turns
+Loops = Pointwise | Reduction | Product | Winograd | Direct | Tiles | Turns
 _ELEMENTS = {"Q": "ptr", "d": "double", "q": "i64"}
 
 
@@ -47,6 +53,8 @@ def emit_kernel(
 
 def _loops_of(kernel: Kernel, device: Device) -> Loops:
     match kernel:
+        case WinogradContraction():
+            return Winograd(kernel, device)
         case PanelContraction():
             return Product(kernel, device)
         case RowContraction() | WindowContraction():
@@ -100,7 +108,7 @@ def _emit_task(function: Function, kernel: Kernel, loops: Loops) -> list[CheckEr
     point = _unpack(kernel, arguments, status)
     for buffer, offset in zip(loops.scratch, _scratch_offsets(loops), strict=False):
         point.invocation.parameters[buffer] = function.offset(scratch, "i8", point.index(offset))
-    if isinstance(loops, Product | Tiles):
+    if isinstance(loops, Product | Winograd | Tiles):
         with function.when(is_new.ne(0)):
             loops.prepare(point)
     with function.loop(start, stop) as item:

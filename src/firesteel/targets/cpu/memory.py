@@ -7,6 +7,7 @@ from firesteel.targets.cpu.builder import SCALAR, Function, Value
 # Up to this stride, a wide access and a shuffle beat a gather or a scatter.
 WIDEST_SHUFFLE = 4
 CACHE_LINE = 64  # bytes
+LINE_FLOATS = CACHE_LINE // 4
 _NOWHERE = "@nowhere"
 
 

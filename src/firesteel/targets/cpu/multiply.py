@@ -4,17 +4,22 @@ from typing import NamedTuple
 
 from firesteel.ir.index import Index
 from firesteel.targets.cpu.builder import SCALAR, Function, Value
+from firesteel.targets.cpu.lookahead import CHUNK, ENTRIES, PACE, PACE_BITS, POSITION
 from firesteel.targets.cpu.memory import CACHE_LINE, prefetch
 from firesteel.targets.cpu.runner import word
 
 UNROLLING = 4
-LINES_AHEAD = 2  # that are fetched in each unrolled step
 _FMA_LATENCY, _FMAS_A_CYCLE, _LOADS_A_CYCLE = 4, 2, 2
 
 
 class Tile(NamedTuple):
     height: int
     vectors: int
+
+    @property
+    def fetches(self) -> int:
+        """From a lookahead, for every `UNROLLING` terms."""
+        return 2 if self.height >= 5 and self.vectors >= 3 else 1
 
     @property
     def cycles(self) -> float:
@@ -46,7 +51,7 @@ class Operands(NamedTuple):
     starts: Value
     panel: Value
     sums: Value
-    ahead: Value  # the words of an `Ahead`, whose first two are moved on
+    ahead: Value  # the words of a `Lookahead`
     rows: Value
     runs: Value
     length: Value
@@ -57,23 +62,12 @@ class Operands(NamedTuple):
     adds: Value
 
 
-class Ahead(NamedTuple):
-    """Memory to fetch while multiplying, for what comes next: spans with gaps between. In bytes."""
-
-    address: Value
-    left: Value  # of this span
-    span: Value
-    gap: Value
-    pace: Value  # for each tile and each `UNROLLING` terms
-
-    @staticmethod
-    def nothing(at_hand: Value) -> "Ahead":
-        numbers = (at_hand.function.constant(n, "i64") for n in (1, 1, 0, 0))
-        return Ahead(at_hand.cast("ptrtoint", "i64"), *numbers)
-
-    def store(self, words: Value) -> None:
-        for position, value in enumerate(self):
-            words.function.store(word(words, position), value)
+def list_rows(starts: Value, first: Value, step: Value, count: Value) -> None:
+    """For rows that lie evenly. The table needs room for seven entries more."""
+    function = starts.function
+    with function.loop(0, count, 8) as row:
+        offsets = (function.vector(range(8), "i64") + row) * (step * 4)
+        function.store(word(starts, row), offsets + first.cast("ptrtoint", "i64"))
 
 
 def multiply(lanes: int, tile: Tile, operands: Operands, columns: Value, extent: Index) -> None:
@@ -92,17 +86,15 @@ def multiply(lanes: int, tile: Tile, operands: Operands, columns: Value, extent:
 
 def _multiply(function: Function, lanes: int, height: int, vectors: int) -> None:
     given = Operands(*function.parameters)
-    ahead = Ahead(*(function.load(word(given.ahead, n), "i64") for n in range(len(Ahead._fields))))
-    address, left = function.variable(ahead.address), function.variable(ahead.left)
+    position = function.variable(function.load(word(given.ahead, POSITION), "i64"))
+    pace = function.load(word(given.ahead, PACE), "i64")
 
     def fetch_ahead() -> None:
-        for line in range(LINES_AHEAD):
-            prefetch((address.get() + line * CACHE_LINE).cast("inttoptr", "ptr"), level=2)
-        address.set(address.get() + ahead.pace)
-        left.set(left.get() - ahead.pace)
-        with function.when(left.get() <= 0, rarely=True):
-            address.set(address.get() + left.get() + ahead.gap)
-            left.set(ahead.span)
+        for _ in range(Tile(height, vectors).fetches):
+            entry = word(word(given.ahead, ENTRIES), position.get() >> PACE_BITS)
+            for offset in range(0, CHUNK, CACHE_LINE):
+                prefetch(function.offset(function.load(entry, "ptr"), "i8", offset), level=2)
+            position.set(position.get() + pace)
 
     def at(start: Value, count: Value | int) -> Value:
         return function.offset(start, "float", count)
@@ -143,4 +135,4 @@ def _multiply(function: Function, lanes: int, height: int, vectors: int) -> None
                 total.set(function.load(place, "float", lanes) + total.get())
         for place, total in places:
             function.store(place, total.get())
-    ahead._replace(address=address.get(), left=left.get()).store(given.ahead)
+    function.store(word(given.ahead, POSITION), position.get())

@@ -50,6 +50,16 @@ class Pointwise:
         down, across = self.axes[-2:]
         (top, bottom), (left, right) = nest.range(point, down), nest.range(point, across)
         assert bottom is not None and right is not None
+        (only, *others), step = self.writes, stride(self.writes[0].index, down)
+        is_plain = not others and stride(only.index, across) == 1 and not values_in(only.index)
+        if is_plain and step is not None and list(only.values) == tiling.loads:
+            corner, (read,) = point.at(down, top).at(across, left), only.values
+            assert read.index is not None
+            source = corner.address(read.attr, read.index), corner.index(_step(read.index, across))
+            target = corner.address(only.buffer, only.index), corner.index(step)
+            name = transposer(function.module, stored_as(read.dtype), side)
+            function.call(name, "void", SCALAR, *source, *target, right - left, bottom - top)
+            return
         with function.loop(top, bottom, side) as row:
             height = function.intrinsic("smin", bottom - row, side)
 
@@ -66,23 +76,15 @@ class Pointwise:
         def new_tile(buffer: Buffer) -> Value:
             return function.array(stored_as(buffer.dtype), side * side)
 
-        def transpose(
-            buffer: Buffer, index: Index, tile: Value, inwards: bool, step: Index = side
-        ) -> None:
+        def transpose(buffer: Buffer, index: Index, tile: Value, inwards: bool) -> None:
             there = [corner.address(buffer, index), corner.index(_step(index, across))]
-            here = [tile, corner.index(step)]
+            here = [tile, corner.index(side)]
             arguments = (
                 [*there, *here, width, height] if inwards else [*here, *there, height, width]
             )
             name = transposer(function.module, stored_as(buffer.dtype), side)
             function.call(name, "void", SCALAR, *arguments)
 
-        (only, *others), step = self.writes, stride(self.writes[0].index, down)
-        is_plain = not others and step is not None and stride(only.index, across) == 1
-        if is_plain and list(only.values) == tiling.loads and not values_in(only.index):
-            (source,), target = only.values, corner.address(only.buffer, only.index)
-            transpose(source.attr, source.index, target, True, step)  # type: ignore[arg-type]
-            return
         read = {load: new_tile(load.attr) for load in tiling.loads}
         written = {write: new_tile(write.buffer) for write in tiling.writes}
         for load, tile in read.items():

@@ -1,41 +1,70 @@
-"""Transposes a square tile in registers."""
+"""Transposes a block, a square at a time in registers."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from firesteel.targets.cpu.builder import BITS, Function, Module, Value
 from firesteel.targets.cpu.memory import first_lanes, load_row, prefetch, store_row
 
 _SEGMENT_BITS = 128  # x86 interleaves cheaply only within such a part of a vector
-_AHEAD_BYTES = 256
+_AHEAD_BYTES = 128
+
+
+class _Square(NamedTuple):
+    source: Value
+    source_step: Value
+    target: Value
+    target_step: Value
+    height: Value
+    width: Value
 
 
 def transposer(module: Module, element: str, side: int) -> str:
     """The name of a function `(source, stride, target, stride, rows, columns)` that transposes a
-    block of up to `side` rows and columns."""
+    block, in squares of `side` rows."""
     parameters = ("ptr", "i64", "ptr", "i64", "i64", "i64")
     return module.share(_transpose, parameters, f"i{BITS[element]}", side)
 
 
 def _transpose(function: Function, element: str, side: int) -> None:
-    *_, height, width = function.parameters
-    # A masked store takes some chips ten times as long as a plain one.
-    is_whole = height.eq(side) & width.eq(side)
-    with function.when(is_whole):
-        _whole(function, element, side)
-    with function.when(~is_whole):
-        _ragged(function, element, side)
+    """It goes along the source's rows, which keeps fewer lines of the cache in use."""
+    source, source_step, target, target_step, rows, columns = function.parameters
+    with function.loop(0, rows, side) as top, function.loop(0, columns, side) as left:
+        square = _Square(
+            function.offset(source, element, top * source_step + left),
+            source_step,
+            function.offset(target, element, left * target_step + top),
+            target_step,
+            *(function.intrinsic("smin", rest, side) for rest in (rows - top, columns - left)),
+        )
+        # A masked store takes some chips ten times as long as a plain one.
+        is_whole = square.height.eq(side) & square.width.eq(side)
+        with function.when(is_whole):
+            _whole(square, element, side)
+        with function.when(~is_whole):
+            _ragged(square, element, side)
 
 
-def _whole(function: Function, element: str, side: int) -> None:
-    source, source_step, target, target_step, _height, _width = function.parameters
-    starts = [function.offset(source, element, source_step * row) for row in range(side)]
-    for start in starts:
+def _rows_from(start: Value, step: Value, element: str, count: int) -> Iterator[Value]:
+    """Left to itself, LLVM would keep each row's address from square to square, on the stack."""
+    for _ in range(count):
+        yield start
+        start = start.function.opaque(start.function.offset(start, element, step))
+
+
+def _whole(square: _Square, element: str, side: int) -> None:
+    function, rows = square.source.function, []
+    for start in _rows_from(square.source, square.source_step, element, side):
         prefetch(function.offset(start, "i8", _AHEAD_BYTES), level=1)
-    rows = _transposed([function.load(start, element, side) for start in starts])
-    for number, row in enumerate(rows):
-        function.store(function.offset(target, element, target_step * number), row)
+        rows.append(function.load(start, element, side))
+    places = _rows_from(square.target, square.target_step, element, side)
+    for place, row in zip(places, _transposed(rows), strict=True):
+        function.store(place, row)
 
 
-def _ragged(function: Function, element: str, side: int) -> None:
-    source, source_step, target, target_step, height, width = function.parameters
+def _ragged(square: _Square, element: str, side: int) -> None:
+    source, source_step, target, target_step, height, width = square
+    function = source.function
     staging = function.array(element, side * side)
     columns, lines = first_lanes(width, side), first_lanes(height, side)
     # Rows past the end repeat the last, and their lanes are never stored.
