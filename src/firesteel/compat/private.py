@@ -17,6 +17,7 @@ current_cuda_device: Any = getattr(_bindings, "_cuda_getDevice", None)
 current_cuda_stream: Any = getattr(_bindings, "_cuda_getCurrentRawStream", None)
 free_cublas_workspaces: Any = getattr(_bindings, "_cuda_clearCublasWorkspaces", None)
 
+HANDLE = "_cdata"  # a tensor's attribute, whose address torch's C interface takes for the tensor
 count_dispatch_modes = _bindings._len_torch_dispatch_stack
 storage_address = _bindings._storage_address  # equal for tensors, real or fake, that share memory
 is_zero_tensor = torch.Tensor._is_zerotensor  # autograd's zeros, which have no memory

@@ -69,6 +69,7 @@ class Launch(Work):
     is_batch: bool
     stored: tuple[Buffer, ...]
     origins: tuple[Origin, ...]
+    handles: frozenset[Buffer] = frozenset()  # the tensors that it takes whole, and checks itself
 
     @cached_property
     def reads(self) -> tuple[Value, ...]:
@@ -80,7 +81,7 @@ class Launch(Work):
 
     @property
     def addressed(self) -> Iterable[Value]:
-        return self.reads
+        return (item for item in self.reads if item not in self.handles)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from functools import reduce
 
 from firesteel.ir.algebra import maximum
 from firesteel.ir.dtypes import DType
-from firesteel.ir.host import HostProgram, Launch, Value, Work
+from firesteel.ir.host import Doubt, HostProgram, Launch, Value, Work
 from firesteel.ir.index import Index, hint
 from firesteel.ir.memory import Buffer
 from firesteel.schedule.arena import Lifetime, plan_arena, plan_blocks
@@ -32,6 +32,7 @@ def chain_launches(
         return device if targets[device].can_chain(kernels[step.unit]) else None
 
     segments, linked = Segments(program), list(kernels)
+    guarded = _guarded_inputs(program)
     steps: list[Work] = []
     for device, positions in segments.cut(chained_on):
         members = [segments.work[position] for position in positions]
@@ -48,9 +49,23 @@ def chain_launches(
             calls.append((kernels[launch.unit], numbered))
         stored = {each: None for launch in launches for each in launch.stored if each not in homes}
         origins = {origin: None for launch in launches for origin in launch.origins}
-        steps.append(Launch(len(linked), (tuple(bases),), False, tuple(stored), tuple(origins)))
-        linked.append(targets[device].chain(calls))
+        tensors = {
+            n: base for base, n in bases.items() if base in guarded and isinstance(base, Buffer)
+        }
+        handles = frozenset(tensors.values())
+        steps.append(
+            Launch(len(linked), (tuple(bases),), False, tuple(stored), tuple(origins), handles)
+        )
+        linked.append(targets[device].chain(calls, tensors))
     return host_program(program.inputs, program.constants, steps, program.outputs), linked
+
+
+def _guarded_inputs(program: HostProgram) -> set[Buffer]:
+    """Those of fixed sizes, of which only the storage is in doubt at any step."""
+    doubted = {item for step in program.work for item in step.doubts}
+    inputs = (item for item, doubt in program.inputs.items() if doubt is Doubt.STORAGE)
+    sized = ((item, _bytes(item)) for item in inputs if isinstance(item, Buffer))
+    return {item for item, size in sized if isinstance(size, int) and size and item not in doubted}
 
 
 def _homes(

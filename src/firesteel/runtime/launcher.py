@@ -108,10 +108,13 @@ class Printer:
 
     def _launch(self, launch: host.Launch) -> None:
         self._comment(launch.origins)
-        members = [
-            ", ".join(f"{a}.data_ptr()" if isinstance(a, Buffer) else repr(a) for a in member)
-            for member in launch.members
-        ]
+
+        def text(argument: Any) -> str:
+            if not isinstance(argument, Buffer):
+                return repr(argument)
+            return f"{argument}.{private.HANDLE if argument in launch.handles else 'data_ptr()'}"
+
+        members = [", ".join(map(text, member)) for member in launch.members]
         if launch.is_batch:
             self._lines += [f"KERNEL{launch.unit}(", *(f"    ({m},)," for m in members), ")"]
         else:

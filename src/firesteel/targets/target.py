@@ -1,6 +1,6 @@
 """What every target offers: source for a kernel, and a way to launch what was built from it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -64,8 +64,9 @@ class Target(Protocol):
     def can_chain(self, kernel: Launch) -> bool:
         return False
 
-    def chain(self, calls: Sequence[ChainedCall]) -> Launch:
-        """One launch that runs several kernels in turn, without the host."""
+    def chain(self, calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch:
+        """One launch that runs several kernels in turn, without the host. The arguments at the
+        positions in `tensors` are handles, whose storages it checks."""
         raise NotImplementedError
 
     def recorder(self) -> Recorder | None:

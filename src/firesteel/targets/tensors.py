@@ -51,6 +51,14 @@ def alias(tensor: torch.Tensor, sizes: Sizes, strides: Sizes, offset: int) -> to
 class FreedStorage(RuntimeError):
     """The program's own error. Eager mode would read outside the tensor's memory."""
 
+    @staticmethod
+    def of(shape: Sequence[object], size: int) -> "FreedStorage":
+        return FreedStorage(
+            f"compiled code needs a tensor of shape {list(shape)} whose storage was resized "
+            f"to {size} bytes. A backward pass may need any input of its forward pass: restore "
+            "the storage before it, or pass a clone."
+        )
+
 
 def conform(
     tensor: torch.Tensor, sizes: Sizes, strides: Sizes, dtype: torch.dtype, device: torch.device
@@ -88,11 +96,7 @@ def is_freed(tensor: torch.Tensor) -> bool:
 
 def require_storage(tensor: torch.Tensor) -> None:
     if is_freed(tensor):
-        raise FreedStorage(
-            f"compiled code needs a tensor of shape {list(tensor.shape)} whose storage was resized "
-            f"to {tensor.untyped_storage().nbytes()} bytes. A backward pass may need any input of "
-            "its forward pass: restore the storage before it, or pass a clone."
-        )
+        raise FreedStorage.of(tensor.shape, tensor.untyped_storage().nbytes())
 
 
 def with_strides(tensor: torch.Tensor, strides: Sizes) -> torch.Tensor:

@@ -4,6 +4,7 @@ Such a kind writes each step of its algorithm as a small plain kernel over a blo
 the block lies is a symbol to that kernel.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,6 +22,7 @@ from firesteel.ir.index import (
     product,
     single_atom,
     symbol,
+    terms_of,
 )
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel, Store
@@ -69,13 +71,13 @@ class Block:
     """A box: a stretch of each axis that has a length, and all of the others."""
 
     def __init__(
-        self, axes: Sequence[Atom], lengths: Mapping[Atom, int], lanes: int = 1, name: str = "start"
+        self, axes: Sequence[Atom], lengths: Mapping[Atom, int], name: str = "start"
     ) -> None:
-        """Loops need no masks where a stretch is known to be whole vectors of `lanes`."""
         self.lengths = dict(lengths)
         self.axes: list[Atom] = []  # the box's own
         self.place: dict[Atom, Index] = {}  # each old axis in terms of those
         self.starts: dict[Atom, Index] = {}
+        # A stretch that may be short is a count of some unit, so that loops need no masks.
         self._counts: dict[Atom, tuple[Index, int]] = {}
         for old in axes:
             length, extent = lengths.get(old, old.extent), old.extent
@@ -83,8 +85,7 @@ class Block:
                 self.starts[old] = unknown(f"{name}_{old}") if old in lengths else 0
                 extent = length
             if old in lengths and exact_quotient(old.extent, extent) is None:
-                is_whole = None not in (exact_quotient(n, lanes) for n in (old.extent, length))
-                unit = lanes if is_whole else 1
+                unit = math.gcd(hint(length), *terms_of(old.extent).values())
                 self._counts[old] = symbol(f"{name}_count_{old}", 1, hint(length) // unit), unit
                 extent = self._counts[old][0] * unit
             self.axes += [axis(old.args[0], extent)] if extent != 1 else []

@@ -257,6 +257,19 @@ class Function:
         picks = self.vector(order, "i32")
         return self.emit(f"shufflevector {first}, {second}, {picks}", first.element, len(order))
 
+    def in_pieces(self, lanes: int, operation: Callable[..., Value], *vectors: Value) -> Value:
+        """For an instruction that takes only vectors of this width."""
+        whole = vectors[0].lanes
+        if whole == lanes:
+            return operation(*vectors)
+        result = Value(self, "poison", vectors[0].element, whole)
+        for start in range(0, whole, lanes):
+            piece = operation(*(self.shuffle(v, v, range(start, start + lanes)) for v in vectors))
+            spread = self.shuffle(piece, piece, [lane % lanes for lane in range(whole)])
+            order = [lane + whole * (0 <= lane - start < lanes) for lane in range(whole)]
+            result = self.shuffle(result, spread, order)
+        return result
+
     def call(self, name: str, element: str, lanes: int, *arguments: Value) -> Value:
         """Call a function of this module, or declare and call an outside one."""
         result = type_name(element, lanes)

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from firesteel.ir.access import Access, accesses_in, by_stride, largest_access, stride
-from firesteel.ir.algebra import Substitution, at_most, dense_strides, minimum
+from firesteel.ir.algebra import Substitution, at_most, ceil_divide, dense_strides, minimum
 from firesteel.ir.device import Device
 from firesteel.ir.index import INFINITY, Atom, Index, dot, hint, points_in
 from firesteel.ir.kinds.contraction import RowContraction, WindowContraction
@@ -18,7 +18,7 @@ from firesteel.ir.scalar import Expr, load, rewrite
 from firesteel.targets.cpu.blocks import Block, bound, run_pointwise, scratch
 from firesteel.targets.cpu.builder import Value, Variable
 from firesteel.targets.cpu.loops import Nest, Ranges
-from firesteel.targets.cpu.memory import CACHE_LINE, WIDEST_SHUFFLE, prefetch
+from firesteel.targets.cpu.memory import CACHE_LINE, PASSING, WIDEST_SHUFFLE, prefetch
 from firesteel.targets.cpu.plan import THREAD_WORK, Sharing, lanes_for
 from firesteel.targets.cpu.point import Point
 from firesteel.targets.cpu.reduction import lane_sums
@@ -27,7 +27,6 @@ LONGEST_UNROLLED = 7  # of the summed axes
 MOST_ROWS = 4  # of a tile whose lanes run along the sum
 _SUMS_BYTES = 16 << 10  # of an item, which the first-level cache keeps for the epilogue
 _ITEM_BYTES = 32 << 10  # of the weight
-LEVEL = 2
 _AHEAD_BYTES, _AHEAD_ROWS = 2048, 8
 
 
@@ -49,7 +48,7 @@ class Direct:
         else:
             lengths = self._plan_rows(kernel)
         others = [each for each in kernel.outer if each not in lengths]
-        self.block = Block([*others, *lengths], dict.fromkeys(others, 1) | lengths, device.lanes)
+        self.block = Block([*others, *lengths], dict.fromkeys(others, 1) | lengths)
         # A last tile starts early, so as to be whole. That may be before its block.
         sizes = [length + self.tile.get(each, 1) - 1 for each, length in lengths.items()]
         sizes[-1] = -(-sizes[-1] // self.lanes) * self.lanes
@@ -204,8 +203,15 @@ class Direct:
             return None
         length = self.tile[column] * apart * self.weight[0].dtype.size
         corner = dict.fromkeys(self.kernel.inner, 0) | {column: self._corner(column)}
-        ahead = function.offset(self._weight_at(point, corner), "i8", length + _AHEAD_BYTES)
-        return function.variable(ahead), -(-length // -(-max(depth, 1) // self.lanes))
+        # Each tile of rows fetches its share, so that memory is busy all the while.
+        passes, number = 1, 0
+        for each in self.kernel.rows[-1:]:
+            passes = -(-hint(each.extent) // self.tile[each])
+            number = ceil_divide(self._corner(each), self.tile[each])
+        share = -(-length // passes)
+        skipped = point.index(length + _AHEAD_BYTES + number * share)
+        ahead = function.offset(self._weight_at(point, corner), "i8", skipped)
+        return function.variable(ahead), -(-share // -(-max(depth, 1) // self.lanes))
 
     def _fetch_ahead(self, point: Point, cursor: tuple[Variable, int] | None) -> None:
         function = point.invocation.function
@@ -218,5 +224,8 @@ class Direct:
             length = self.lanes * self.weight[0].dtype.size
         else:
             return
+        # AMD's chips can keep what is read only once out of the last cache, at no cost. The host's
+        # own data then survives a step of decoding there.
+        level = PASSING if "sse4a" in function.module.features else 2
         for offset in range(0, length, CACHE_LINE):
-            prefetch(function.offset(start, "i8", offset), level=LEVEL)
+            prefetch(function.offset(start, "i8", offset), level)

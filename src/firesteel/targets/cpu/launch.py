@@ -13,14 +13,21 @@ from typing import Any
 
 import torch
 
+from firesteel.ir.index import hint
+from firesteel.ir.memory import Buffer
 from firesteel.ir.scalar import CheckError
 from firesteel.targets.cpu.link import Linked, link
-from firesteel.targets.cpu.runner import NO_MEMORY, RUN, table_of
+from firesteel.targets.cpu.runner import NO_MEMORY, NO_STORAGE, RUN, table_of
 from firesteel.targets.target import ChainedCall, Launch
+from firesteel.targets.tensors import FreedStorage
 
 # ctypes lets go of the GIL for the length of the call.
 _Runner = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
 _Failure = ctypes.c_int64 * 2
+_FROM_TORCH = (  # all of its stable C interface
+    "torch_parallel_for torch_get_num_threads aoti_torch_get_data_ptr aoti_torch_get_storage_size "
+    "aoti_torch_get_storage_offset"
+).split()
 _SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`, which keeps the number of threads
 
 
@@ -35,7 +42,7 @@ class Loaded:
 
     @functools.cached_property
     def alone(self) -> Launch:
-        return chain([(self, [(n, 0) for n in range(len(self.argument_format))])])
+        return chain([(self, [(n, 0) for n in range(len(self.argument_format))])], {})
 
     def __call__(self, *arguments: float) -> None:
         self.alone(*arguments)
@@ -57,17 +64,19 @@ def _shared(name: str, binary: bytes) -> Linked:
     return link(binary, name, _imports())
 
 
-def chain(calls: Sequence[ChainedCall]) -> Launch:
+def chain(calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch:
     kernels: list[Any] = [kernel for kernel, _ in calls]
-    table = table_of(
-        [(each.linked.address, call[1]) for each, call in zip(kernels, calls, strict=True)]
-    )
     kinds = {
         base: kind
         for kernel, (_, arguments) in zip(kernels, calls, strict=True)
         for (base, _), kind in zip(arguments, kernel.argument_format, strict=True)
     }
     pack = struct.Struct("".join(kinds[base] for base in range(len(kinds)))).pack
+    whole = {base: (hint(each.whole.end), each.dtype.size) for base, each in tensors.items()}
+    entries = [
+        (kernel.linked.address, call[1]) for kernel, call in zip(kernels, calls, strict=True)
+    ]
+    table = table_of([whole.get(base, (0, 0)) for base in range(len(kinds))], entries)
     run, packed = _Runner(kernels[0].runner), struct.pack(f"{len(table)}q", *table)
     failures = [kernel.failures for kernel in kernels]
     run.keeps_loaded = [kernel.linked for kernel in kernels]  # type: ignore[attr-defined]
@@ -76,18 +85,19 @@ def chain(calls: Sequence[ChainedCall]) -> Launch:
         failure = _Failure()
         run(packed, pack(*bases), failure)
         if failure[0]:
-            raise _error(failure[0], failures[failure[1]])
+            raise error(*failure)
+
+    def error(status: int, source: int) -> Exception:
+        """The low byte says which check failed, and the rest is the value that failed it."""
+        number, value = status & 0xFF, status >> 8
+        if number == NO_STORAGE:
+            return FreedStorage.of(tensors[source].sizes, value)
+        if number == NO_MEMORY:
+            return MemoryError(f"a kernel could not get {value} bytes of scratch memory")
+        check = failures[source][number - 1]
+        return getattr(builtins, check.exception)(check.message.format(value=value))
 
     return launch
-
-
-def _error(status: int, failures: Sequence[CheckError]) -> Exception:
-    """The low byte says which check failed, and the rest is the value that failed it."""
-    number, value = status & 0xFF, status >> 8
-    if number == NO_MEMORY:
-        return MemoryError(f"a kernel could not get {value} bytes of scratch memory")
-    failure = failures[number - 1]
-    return getattr(builtins, failure.exception)(failure.message.format(value=value))
 
 
 @functools.cache
@@ -99,8 +109,8 @@ def _imports() -> dict[str, int]:
     libtorch = ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name)
     _end_threads_at_a_fork(libtorch)
     c = libc()
-    own = (libtorch.torch_parallel_for, libtorch.torch_get_num_threads, c.malloc, c.free)
-    functions = {each.__name__: each for each in own}
+    functions = {name: getattr(libtorch, name) for name in _FROM_TORCH}
+    functions |= {"malloc": c.malloc, "free": c.free}
     functions["sched_yield"] = (
         ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else c.sched_yield
     )

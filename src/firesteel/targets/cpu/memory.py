@@ -8,6 +8,7 @@ from firesteel.targets.cpu.builder import SCALAR, Function, Value
 WIDEST_SHUFFLE = 4
 CACHE_LINE = 64  # bytes
 LINE_FLOATS = CACHE_LINE // 4
+PASSING = 4  # in place of a level of the cache: it will not be needed again
 _NOWHERE = "@nowhere"
 
 

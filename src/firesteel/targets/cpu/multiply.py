@@ -10,6 +10,11 @@ from firesteel.targets.cpu.runner import word
 
 UNROLLING = 4
 _FMA_LATENCY, _FMAS_A_CYCLE, _LOADS_A_CYCLE = 4, 2, 2
+# With its operands, a tile must fit the vector registers: 32 of 16 lanes, or else 16.
+_SHAPES = {
+    16: [(6, 4), (5, 4), (8, 3), (7, 3), (8, 2), (8, 1)],
+    8: [(6, 2), (5, 2), (4, 3), (8, 1)],
+}
 
 
 class Tile(NamedTuple):
@@ -29,8 +34,6 @@ class Tile(NamedTuple):
 
 
 def best_tile(rows: int, columns: int, lanes: int) -> Tile:
-    """With its operands, a tile must fit the chip's vector registers."""
-    shapes = [(6, 4), (5, 4), (8, 3), (7, 3), (8, 2)] if lanes == 16 else [(6, 2), (5, 2), (4, 3)]
     vectors = max(-(-columns // lanes), 1)
 
     def cycles(tile: Tile) -> float:
@@ -38,7 +41,7 @@ def best_tile(rows: int, columns: int, lanes: int) -> Tile:
         across = whole * tile.cycles + (Tile(tile.height, rest).cycles if rest else 0)
         return -(-max(rows, 1) // tile.height) * across
 
-    return min((Tile(*each) for each in (*shapes, (8, 1)) if each[1] <= vectors), key=cycles)
+    return min((Tile(*each) for each in _SHAPES[lanes] if each[1] <= vectors), key=cycles)
 
 
 class Operands(NamedTuple):

@@ -24,8 +24,8 @@ class Panels:
     def __init__(self, column: Atom, width: int, tile: Tile, lanes: int) -> None:
         self.column, self.width, self.tile, self.lanes = column, width, tile, lanes
         self.strip_width = tile.vectors * lanes
-        self.columns = Block([column], {column: width}, lanes)
-        self.strip = Block([column], {column: self.strip_width}, lanes, "strip")
+        self.columns = Block([column], {column: width})
+        self.strip = Block([column], {column: self.strip_width}, "strip")
         self.offset = unknown("strip_offset")  # of a strip's first column, in its panel
         self._held, self._ahead = (
             scratch("held", 1, DType.int64),

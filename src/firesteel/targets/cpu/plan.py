@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from firesteel.ir.access import fastest_axis, footprint, stride
-from firesteel.ir.algebra import Substitution
+from firesteel.ir.algebra import Substitution, exact_quotient
 from firesteel.ir.index import Atom, Index, Poly, hint, points_in
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Kernel
-from firesteel.ir.scalar import COSTLY, Expr, walk
+from firesteel.ir.scalar import COSTLY, MATH, Expr, walk
 from firesteel.ir.sweeps import SweepPlan
 from firesteel.targets.cpu.memory import WIDEST_SHUFFLE
 
@@ -16,6 +16,7 @@ ITEM_POINTS = 1 << 12  # the points in one item of parallel work
 THREAD_WORK = 1 << 16  # the least work, in ops, that is worth waking a thread for
 COSTLY_OP = 10
 LIGHT_BODY = 24  # a loop body this cheap is limited by latency, and gains from wider vectors
+MOST_CHAINS = 4  # with 32 registers
 LONGEST_STASH = 1 << 20
 
 
@@ -48,6 +49,15 @@ def lanes_for(axis: Atom, widest: int) -> int:
     ):
         lanes //= 2
     return lanes
+
+
+def interleaved_lanes(axis: Atom, roots: list[Expr], native: int) -> int:
+    """A function such as `exp` is one long chain of dependent instructions, and the chip sees too
+    few vectors of those at once to stay busy. A wider vector is several chains side by side."""
+    costly = sum(node.op in MATH and axis in node.axes for node in walk(roots))
+    counts = range(MOST_CHAINS * native // 16, 1, -1) if 0 < costly <= 2 else ()
+    even = (n * native for n in counts if exact_quotient(axis.extent, n * native) is not None)
+    return next(even, lanes_for(axis, native))
 
 
 def unroll_short_loop(kernel: Kernel) -> tuple[tuple[Atom, ...], list[Write]]:

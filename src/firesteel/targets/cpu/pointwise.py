@@ -13,6 +13,7 @@ from firesteel.targets.cpu.plan import (
     Write,
     cost,
     find_tiling,
+    interleaved_lanes,
     lanes_for,
     share,
     unroll_short_loop,
@@ -27,9 +28,9 @@ class Pointwise:
         self.roots = [root for w in self.writes for root in (*w.values, *values_in(w.index))]
         self.tiling = find_tiling(axes, self.writes)
         steps = dict.fromkeys(axes, 1)
-        self.lanes = lanes_for(axes[-1], native_lanes) if axes else SCALAR
+        self.lanes = interleaved_lanes(axes[-1], self.roots, native_lanes) if axes else SCALAR
         if self.tiling:
-            self.lanes = max(self.lanes, lanes_for(self.tiling.axis, native_lanes))
+            self.lanes = max(lanes_for(each, native_lanes) for each in (axes[-1], self.tiling.axis))
             del steps[self.tiling.axis], steps[axes[-1]]
             steps[self.tiling.axis] = self.lanes
         if axes:

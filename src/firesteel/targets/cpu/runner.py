@@ -11,7 +11,7 @@ from enum import IntEnum
 from firesteel.targets.cpu.builder import SCALAR, Function, Module, Value
 
 RUN = "firesteel_run"
-NO_MEMORY = 0xFF  # as the low byte of a status
+NO_MEMORY, NO_STORAGE = 0xFF, 0xFE  # as the low byte of a status
 LINE = 8  # words in a line of the cache
 _TAKEN_BITS = 40  # of a cursor. The others hold the number of the kernel that it counts for.
 _PAUSES = 8  # between two looks for work
@@ -36,15 +36,21 @@ class _State(IntEnum):
     SCRATCH = 2
     STEPS = 3
     STATUS = 4
-    FAILED = 5  # the step that the status is from
+    FAILED = 5  # the step, or the base, that the status is from
     DONE = LINE  # the items of all steps so far
     CURSORS = 2 * LINE
 
 
-def table_of(calls: Sequence[tuple[int, Sequence[tuple[int, int]]]]) -> list[int]:
-    """A chain as `RUN(table, bases, failure)` takes it. A call is a kernel's entry point and its
-    arguments. An argument is the position of a base, and an offset to add to that."""
-    table = [len(calls), sum(len(arguments) for _, arguments in calls)]
+def table_of(
+    reaches: Sequence[tuple[int, int]], calls: Sequence[tuple[int, Sequence[tuple[int, int]]]]
+) -> list[int]:
+    """A chain as `RUN(table, bases, failure)` takes it.
+
+    A base is a number, or else a tensor's handle. That has a reach: how many elements its storage
+    must hold, and their size. A call is a kernel's entry point and its arguments, each of which is
+    the position of a base and an offset to add to that."""
+    table = [len(calls), len(reaches), sum(len(arguments) for _, arguments in calls)]
+    table += [number for each in reaches for number in each]
     for entry, arguments in calls:
         table += [entry, len(arguments), *(number for each in arguments for number in each)]
     return table
@@ -89,20 +95,22 @@ def _is_null(pointer: Value) -> Value:
 
 
 def _firesteel_run(function: Function) -> None:
-    """At a failure, `failure` gets the status and the number of its step."""
-    table, bases, failure = function.parameters
+    """At a failure, `failure` gets the status and where that is from."""
+    table, given, failure = function.parameters
     _work(function.module.define("work", "void", ["i64", "i64", "ptr"]))
     zero, one, asked = *(function.constant(n, "i64") for n in (0, 1)), function.array("i32", 1)
     function.call("torch_get_num_threads", "i32", SCALAR, asked)
     count, threads = _read(table, 0), function.load(asked, "i32").cast("zext", "i64")
     shared = threads * LINE + _State.CURSORS.value
-    size = (shared + count * len(Step) + _read(table, 1)) * 8
+    size = (shared + _read(table, 1) + count * len(Step) + _read(table, 2)) * 8
     block, state = _allocate(size)
     with function.when(_is_null(block), rarely=True):
         _write(failure, 0, size << 8 | NO_MEMORY)
     with function.when(~_is_null(block)):
         function.clear(state, shared * 8)
-        is_large = _describe(table, bases, state, word(state, shared))
+        bases = word(state, shared)
+        _resolve(table, given, state, bases)
+        is_large = _describe(table, bases, state, word(bases, _read(table, 1)))
         _write(state, _State.THREADS, function.select(is_large, threads, 1))
         with function.when(is_large):
             work = Value(function, "@work", "ptr")
@@ -113,13 +121,33 @@ def _firesteel_run(function: Function) -> None:
         function.call("free", "void", SCALAR, block)
 
 
+def _resolve(table: Value, given: Value, state: Value, bases: Value) -> None:
+    """Python would take several times as long to ask hundreds of weights for these."""
+    function = table.function
+    answer = function.variable(function.constant(0, "i64"))
+    with function.loop(0, _read(table, 1)) as n:
+        elements, size = _read(table, 3 + 2 * n), _read(table, 4 + 2 * n)
+
+        def ask(what: str) -> Value:
+            answer.set(function.constant(0, "i64"))
+            function.call(f"aoti_torch_get_{what}", "i32", SCALAR, word(given, n), answer.address)
+            return answer.get()
+
+        _write(bases, n, _read(given, n))
+        with function.when(size > 0):
+            _write(bases, n, ask("data_ptr"))
+            room = ask("storage_size")
+            with function.when(room < (ask("storage_offset") + elements) * size, rarely=True):
+                _fail(state, room << 8 | NO_STORAGE, n)
+
+
 def _describe(table: Value, bases: Value, state: Value, steps: Value) -> Value:
     """Fills in the steps, with their arguments after them. Gives whether any is worth threads."""
     function, count = table.function, _read(table, 0)
     _write(state, _State.COUNT, count)
     _write(state, _State.STEPS, steps)
     call, free = (
-        function.variable(word(table, 2)),
+        function.variable(word(table, 3 + 2 * _read(table, 1))),
         function.variable(word(steps, count * len(Step))),
     )
     is_large = function.variable(function.constant(False, "i1"))

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from firesteel.compat import private
 from firesteel.diagnose import kernel_map
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
+from firesteel.ir.memory import Buffer
 from firesteel.ir.origin import Origin
 from firesteel.ir.program import Kernel
 from firesteel.schedule import heuristics
@@ -78,8 +79,8 @@ class CpuTarget(Target):
     def can_chain(self, kernel: Launch) -> bool:
         return isinstance(kernel, launch.Loaded)
 
-    def chain(self, calls: Sequence[ChainedCall]) -> Launch:
-        return launch.chain(calls)
+    def chain(self, calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch:
+        return launch.chain(calls, tensors)
 
 
 @functools.cache

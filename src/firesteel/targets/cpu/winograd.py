@@ -80,9 +80,7 @@ class Winograd:
             {column: self.panels.width, self.patch: max(bands // blocks, 1) * self.band}, 1
         )
         pieces = -(-hint(self.channel.extent) * _CACHE_FOR_A_CHANNEL // device.cache_bytes)
-        self.depth = Block(
-            [self.channel], cut([self.channel], pieces, _CHANNELS_AT_ONCE), self.lanes
-        )
+        self.depth = Block([self.channel], cut([self.channel], pieces, _CHANNELS_AT_ONCE))
         # With one band, no weight is needed twice.
         self.keeps_weights = bands > 1 or not isinstance(self.patch.extent, int)
         self._lay_out_scratch()

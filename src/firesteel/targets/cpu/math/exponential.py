@@ -56,13 +56,15 @@ def _scale(x: Value, exponent: _Exponent) -> Value:
     The lowest n multiplies by zero, which spares -inf (a masked score) the slow underflow.
     """
     function, form = x.function, format_of(x)
-    if x.lanes * form.width == 512 and "avx512f" in function.module.features:
-        is_live = exponent.n.ne(-2 * form.bias)
-        mask = function.emit(f"bitcast {is_live} to i{x.lanes}", f"i{x.lanes}")
+    if x.lanes and x.lanes * form.width % 512 == 0 and "avx512f" in function.module.features:
         name = f"llvm.x86.avx512.mask.scalef.{'ps' if form.width == 32 else 'pd'}.512"
-        usual_rounding = function.constant(4, "i32")
-        arguments = (x, exponent.n, like(x, 0), mask, usual_rounding)
-        return function.call(name, x.element, x.lanes, *arguments)
+
+        def scale(x: Value, n: Value) -> Value:
+            mask = function.emit(f"bitcast {n.ne(-2 * form.bias)} to i{x.lanes}", f"i{x.lanes}")
+            usual_rounding = function.constant(4, "i32")
+            return function.call(name, x.element, x.lanes, x, n, like(x, 0), mask, usual_rounding)
+
+        return function.in_pieces(512 // form.width, scale, x, exponent.n)
     both = to_bits(exponent.packed)
     half = function.binary("lshr", both, 1)
     return x * from_bits(half << form.mantissa) * from_bits((both - half) << form.mantissa)
