@@ -73,7 +73,7 @@ conformance: $(INSTALLED)
 	$(BIN)/python -m sweeps.programs $(ARGS)
 	$(BIN)/python -m sweeps.python_programs $(ARGS)
 
-bench: $(INSTALLED)
+bench: .venv/peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 scaling: $(INSTALLED)
@@ -89,4 +89,10 @@ $(INSTALLED): pyproject.toml
 # timm needs torchvision, which must come from the same index as torch.
 .venv/integrations: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[integrations]"
+	touch $@
+
+# OpenVINO depends on a package that reports its use. It runs without that.
+.venv/peers: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[peers]"
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	touch $@

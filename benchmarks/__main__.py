@@ -1,4 +1,4 @@
-"""Measure Firesteel beside eager mode and Inductor, and check every result against eager's.
+"""Measure Firesteel beside eager mode and its peers, and check every result against eager's.
 
 Each compiler runs each workload in processes of its own. A first call is timed with empty caches
 (cold), and again in a new process (warm). Then the compilers take turns at steady steps. The files
@@ -16,14 +16,14 @@ from typing import Any
 import click
 
 from benchmarks.publish import write_files
-from benchmarks.results import Results
+from benchmarks.results import EXPORTERS, Results
 from benchmarks.runner import MEASURES, OURS, Plan, Runner
 from benchmarks.table import render_tables
 from benchmarks.workloads import WORKLOADS
 
-COMPILERS = ("inductor", "inductor-best", *OURS, "aot_eager", "eager")
+COMPILERS = ("inductor", "inductor-best", *EXPORTERS, *OURS, "aot_eager", "eager")
 USUAL_COMPILERS = {
-    "cpu": ["eager", "inductor", "firesteel"],
+    "cpu": ["eager", "inductor", *EXPORTERS, "firesteel"],
     "cuda": ["inductor", "inductor-best", "firesteel"],
 }
 
@@ -67,7 +67,8 @@ def _gibibytes(device: str) -> float:
     callback=names_from(COMPILERS),
     help=f"In place of the usual ones, some of: {', '.join(COMPILERS)}. inductor-best is freezing "
     "with max-autotune on the CPU, and reduce-overhead on a GPU. firesteel-async has the allocator "
-    "cudaMallocAsync. aot_eager is PyTorch's front end alone.",
+    "cudaMallocAsync. aot_eager is PyTorch's front end alone. onnxruntime and openvino take the "
+    "workloads that can be exported, and need the extra `peers`.",
 )
 @click.option(
     "--measure",

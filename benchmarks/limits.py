@@ -4,9 +4,11 @@ import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import torch
 
+from benchmarks.process import until_quiet
 from firesteel.targets.cpu.build import build, host_chip
 from firesteel.targets.cpu.builder import Module
 from firesteel.targets.cpu.link import link
@@ -15,12 +17,12 @@ from firesteel.targets.cpu.plan import native_lanes
 from firesteel.targets.tensors import allocate_large
 
 CHAINS = 12  # independent sums, enough to hide the latency of each
-STEPS = 1 << 23
+STEPS = 1 << 25
 READ_BYTES = 1 << 30  # far more than a cache holds
-ROUNDS = 5
 LANES = native_lanes(host_chip().features)
 
 
+@cache
 def _loop(streams: int) -> Callable[[int, int], None]:
     """A function of an address and a count of steps. With no streams, it only multiplies."""
     module = Module(host_chip().features)
@@ -47,13 +49,12 @@ def _loop(streams: int) -> Callable[[int, int], None]:
 
 
 def _seconds(streams: int, parts: torch.Tensor, steps: int) -> float:
-    loop, times = _loop(streams), []
+    loop = _loop(streams)
+    until_quiet()
     with ThreadPoolExecutor(len(parts)) as threads:
-        for _ in range(ROUNDS):
-            start = time.perf_counter()
-            list(threads.map(lambda part: loop(part.data_ptr(), steps), parts))
-            times.append(time.perf_counter() - start)
-    return min(times)
+        start = time.perf_counter()
+        list(threads.map(lambda part: loop(part.data_ptr(), steps), parts))
+        return time.perf_counter() - start
 
 
 def peak_flops() -> float:
@@ -65,6 +66,6 @@ def peak_flops() -> float:
 def read_bandwidth() -> float:
     """Bytes a second, from huge pages, with as many streams for each thread as do best."""
     threads = torch.get_num_threads()
-    length = READ_BYTES // 4 // threads // 1024 * 1024 - 8 * LANES  # so streams share no cache set
+    length = READ_BYTES // 4 // threads // 1024 * 1024 - 8 * LANES  # Streams share no cache set.
     parts = allocate_large((threads, length), (length, 1), torch.float32).zero_()
-    return parts.nbytes / min(_seconds(n, parts, length // LANES // n) for n in (1, 2, 4, 8))
+    return parts.nbytes / min(_seconds(n, parts, length // LANES // n) for n in (1, 2, 4))

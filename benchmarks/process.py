@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import time
 import traceback
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
@@ -49,6 +50,15 @@ class SubjectProcess:
         self._process.kill()
 
 
+def until_quiet() -> None:
+    """Waits until this process's idle threads have stopped spinning, or two seconds."""
+    for _ in range(100):
+        start = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - start < 0.002:
+            return
+
+
 def _serve(
     pipe: Connection, environment: Mapping[str, str], workload: str, compiler: str, device: str
 ) -> None:
@@ -64,7 +74,9 @@ def _serve(
                 from benchmarks.subject import Subject  # torch reads the environment on import
 
                 subject = Subject(workload, compiler, device)
-            pipe.send((None, getattr(subject, method)()))
+            answer = getattr(subject, method)()
+            until_quiet()  # or another compiler's turn would share the cores with them
+            pipe.send((None, answer))
         except Exception as error:
             traceback.print_exc()
             pipe.send((f"{type(error).__name__}: {error}".strip()[:500], None))

@@ -1,9 +1,10 @@
-"""Time each kernel of a workload on the CPU, and give each product's share of this machine's limits.
+"""Time each kernel of a workload on the CPU, and give each product's share of the chip's limits.
 
 Kernels are launched one by one here, which adds a few microseconds to each. A product's share is of
 the peak of multiply-adds, or of the read bandwidth if that is the nearer limit.
 """
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -48,7 +49,7 @@ def _describe(kernel: Kernel, name: str) -> Described:
     elif isinstance(kernel, Attention):
         pairs = [hint(each.extent) for each in (*kernel.outer, kernel.repeat, kernel.position)]
         features = sum(hint(features_of(each).extent) for each in kernel.find("dot", "mix"))
-        flops = 2 * features * int(torch.tensor(pairs).prod())
+        flops = 2 * features * math.prod(pairs)
     kind = type(kernel).__name__ if flops else name.removeprefix("firesteel_")
     return Described(kind, f"{outer} over {inner}" if inner else outer, flops, bytes_read)
 
@@ -93,7 +94,8 @@ def profile(step: Callable[[], object], steps: int) -> dict[Described, tuple[int
 @click.option("--steps", type=click.IntRange(min=1), default=15, show_default=True)
 def main(workload: str, steps: int) -> None:
     found = profile(Subject(workload, "firesteel", "cpu").workload.step, steps)
-    peak, bandwidth = limits.peak_flops(), limits.read_bandwidth()
+    measures = limits.peak_flops, limits.read_bandwidth
+    peak, bandwidth = (statistics.median(each() for _ in range(5)) for each in measures)
     total, lines = sum(seconds for _, seconds in found.values()), []
     for kernel, (count, seconds) in sorted(found.items(), key=lambda item: -item[1][1]):
         each = seconds / count

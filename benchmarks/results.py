@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 2  # 1 had no busy time, and a GPU's peak was of allocated memory
+# 2 had no limits. 1 had no busy time either, and a GPU's peak was of allocated memory.
+FORMAT_VERSION = 3
 EXPORTERS = ("onnxruntime", "openvino")
 
 
@@ -32,6 +33,11 @@ class Row:
     bytes_moved: int | None = None
     copy_seconds: float | None = None
     figures: dict[str, Figures] = field(default_factory=dict)  # by compiler
+    # What a step's products need, and what the CPU could do between its turns.
+    flops: int | None = None
+    weight_bytes: int | None = None
+    peak_flops: float | None = None
+    read_bandwidth: float | None = None
 
     def figure(self, compiler: str, name: str) -> float | None:
         """A figure that counts: a compiler that failed has none."""

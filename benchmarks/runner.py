@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.check import Sample, differences, tolerances
 from benchmarks.process import SubjectError, SubjectProcess
-from benchmarks.results import Figures, Results, Row
+from benchmarks.results import EXPORTERS, Figures, Results, Row
 from benchmarks.workloads import WORKLOADS
 
 MEASURES = ("cold", "warm", "steady", "memory", "busy")
@@ -84,6 +84,8 @@ class Runner:
     def _enter(self, workload: str, stack: ExitStack) -> list[Contestant]:
         row = self.results.rows[workload] = Row(WORKLOADS[workload].group)
         compilers = [compiler for compiler in self.plan.compilers if compiler != "eager"]
+        if self.plan.device != "cpu" or not WORKLOADS[workload].is_exported:
+            compilers = [compiler for compiler in compilers if compiler not in EXPORTERS]
         if row.group == "depth":  # shows how Firesteel's own compile time grows
             compilers = [compiler for compiler in compilers if compiler == "firesteel"]
         contestants = []
@@ -142,8 +144,7 @@ class Runner:
         if self._is_measured(contestant) and not contestant.figures.failure:
             with self._recording_failure(contestant):
                 for process in contestant.processes:
-                    described = process.ask("describe")
-                    row.sizes, row.bytes_moved = described["sizes"], described["bytes_moved"]
+                    vars(row).update(process.ask("describe"))
 
     def _make_first_calls(self, contestant: Contestant) -> None:
         figures, (first, *restarted) = contestant.figures, contestant.processes
@@ -161,6 +162,11 @@ class Runner:
                 figures.warm_seconds, contestant.results["restarted"] = process.ask("first_call")
                 self._tell(contestant, f"first call after a restart {figures.warm_seconds:.2f} s")
             contestant.results["settled"] = contestant.processes[-1].ask("settle")
+            if (
+                contestant.compiler == "eager"
+                and WORKLOADS[contestant.workload].module == "exportable"
+            ):
+                self.results.rows[contestant.workload].flops = first.ask("flops")
 
     def _check(self, contestants: Sequence[Contestant]) -> None:
         eager, *others = contestants
@@ -184,7 +190,8 @@ class Runner:
         if "steady" in self.plan.measures:
             self._take_turns(contestants)
         if "memory" in self.plan.measures:
-            for contestant in _standing(contestants):
+            # An exporter's memory is not torch's.
+            for contestant in (c for c in _standing(contestants) if c.compiler not in EXPORTERS):
                 with self._recording_failure(contestant):
                     peak = contestant.figures.peak_bytes = contestant.processes[-1].ask(
                         "peak_bytes"
@@ -199,13 +206,17 @@ class Runner:
 
     def _take_turns(self, contestants: Sequence[Contestant]) -> None:
         first = contestants[0]
-        row, copies = self.results.rows[first.workload], []
+        row, copies, limits = self.results.rows[first.workload], [], []
         for _ in range(self.plan.rounds):
             for contestant in _standing(contestants):
                 with self._recording_failure(contestant):
                     contestant.figures.turns.append(contestant.processes[-1].ask("turn"))
                     if contestant is first and row.bytes_moved:
                         copies.append(first.processes[-1].ask("copy_turn"))
+                    if contestant is first and row.flops and self.plan.device == "cpu":
+                        limits.append(first.processes[-1].ask("limits_turn"))
+        if limits:
+            row.peak_flops, row.read_bandwidth = map(statistics.median, zip(*limits, strict=True))
         if copies:
             row.copy_seconds = statistics.median(copies)
         for contestant in _standing(contestants):

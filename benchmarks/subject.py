@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import math
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 import torch._dynamo  # noqa: F401  (every compiler needs it, so its import counts for none)
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.check import Sample
 from benchmarks.peers import Exported
@@ -81,7 +83,18 @@ class Subject:
         return time.perf_counter()
 
     def describe(self) -> dict[str, Any]:
-        return {"sizes": self.workload.sizes, "bytes_moved": self.workload.bytes_moved}
+        names = "sizes", "bytes_moved", "weight_bytes"
+        return {name: getattr(self.workload, name) for name in names}
+
+    def flops(self) -> int:
+        """Of a step's products, as their definitions count them."""
+        attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        formulas = {
+            attention: lambda q, k, v, *_, **__: 2 * math.prod(q[:3]) * k[2] * (q[3] + v[3])
+        }
+        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+            self.workload.step()
+        return counter.get_total_flops()
 
     def machine(self) -> dict[str, Any]:
         gpu = None if self.device == "cpu" else torch.cuda.get_device_name()
@@ -116,6 +129,11 @@ class Subject:
 
     def turn(self) -> float:
         return self._seconds_each(self.workload.step)
+
+    def limits_turn(self) -> tuple[float, float]:
+        from benchmarks import limits
+
+        return limits.peak_flops(), limits.read_bandwidth()
 
     def copy_turn(self) -> float:
         """The time of a plain copy that moves as many bytes as the workload must."""

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
-from benchmarks.results import Figures, Results, Row
+from benchmarks.results import EXPORTERS, Figures, Results, Row
 
 MODELS = ("inference", "training", "decoding")
 GROUPS = (*MODELS, "block", "attention")
@@ -60,6 +60,8 @@ def describe_machine(results: Results) -> str:
 def render_tables(results: Results) -> str:
     mode = "default mode" if results.device == "cpu" else "faster mode"
     sections = {f"Firesteel against Inductor's {mode}": _summary(results)}
+    sections["Firesteel against the faster of ONNX Runtime and OpenVINO"] = _exporters(results)
+    sections["Share of the CPU's nearer limit"] = _limits(results)
     for figure, (title, _) in FIGURES.items():
         sections[title] = _figure_table(results, figure)
     sections["The GPU's busy time, and a step as a multiple of it"] = _busy(results)
@@ -118,6 +120,32 @@ def _summary(results: Results) -> str:
                 worst_cell = f"{_ratio(figure, subset[worst])} ({worst})"
                 lines.append([label, _ratio(figure, mean), worst_cell, str(len(subset))])
     return markdown_table(["Figure", "Geometric mean", "Worst", "Workloads"], lines)
+
+
+def _exporters(results: Results) -> str:
+    lines, found = [], []
+    for name, row in results.rows.items():
+        ours, *theirs = (row.figure(each, "step_seconds") for each in ("firesteel", *EXPORTERS))
+        if ours and any(theirs):
+            found.append(min(filter(None, theirs)) / ours)
+            steps = (_cell(row, each, "step_seconds") for each in (*EXPORTERS, "firesteel"))
+            lines.append([name, *steps, f"{found[-1]:.2f}x"])
+    if found:
+        lines.append(["**Geometric mean**", "", "", "", f"{statistics.geometric_mean(found):.2f}x"])
+    return markdown_table(["Workload", *EXPORTERS, "firesteel", "Speed-up"], lines)
+
+
+def _limits(results: Results) -> str:
+    compilers, lines = _compilers(results), []
+    for name, row in results.rows.items():
+        if row.flops and row.weight_bytes and row.peak_flops and row.read_bandwidth:
+            least, limit = max(
+                (row.flops / row.peak_flops, f"{row.peak_flops / 1e9:.0f} GFLOP/s"),
+                (row.weight_bytes / row.read_bandwidth, f"{row.read_bandwidth / 1e9:.1f} GB/s"),
+            )
+            steps = [row.figure(compiler, "step_seconds") for compiler in compilers]
+            lines.append([name, limit, *(f"{least / step:.0%}" if step else "" for step in steps)])
+    return markdown_table(["Workload", "Limit", *compilers], lines)
 
 
 def _figure_table(results: Results, figure: str) -> str:

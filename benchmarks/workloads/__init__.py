@@ -45,6 +45,7 @@ WORKLOADS = {
     "sdxl": Entry("sdxl", "inference", GPU, 6),
     "llama_training": Entry("language", "training", CPU, 7),
     "resnet18_training": Entry("vision", "training"),
+    "mobilenet_training": Entry("vision", "training"),
     "unet_training": Entry("diffusion", "training"),
     "sdxl_lora_training": Entry("sdxl", "training", GPU, 8),
     "qwen_training": Entry("full_language", "training", GPU, 6),

@@ -20,8 +20,9 @@ TYPES = (DType.float32, DType.bfloat16, DType.float16)
 # Below these many multiplications and weights, a kernel's build time is never won back.
 FEWEST_PRODUCTS, SMALLEST_WEIGHT = 1 << 18, 1 << 14
 MOST_ROWS = 12  # for which a weight is read as it lies
-# In multiplications for an element: to copy it into a panel, and to transpose it on the way.
-COPYING, TRANSPOSING = 6, 14
+# In cycles for an element: to copy it into a panel, and to transpose it on the way.
+COPYING, TRANSPOSING = 0.2, 0.45
+WIDE_PANEL = 256  # columns, for each of which a left operand is packed anew
 
 
 def is_ours(device: Device, dtype: DType, is_dense: bool = True) -> bool:
@@ -46,7 +47,7 @@ def takes(site: Site, a: View, b: View) -> bool:
 
 
 def lower(site: Site, a: View, b: View, is_computed: bool) -> Expr:
-    """Over the output's space. `is_computed` says that `b` is a formula, as of a narrower weight."""
+    """Over the output's space. `is_computed` says that `b` is a formula of another weight."""
     space, last = site.space([*site.out.sizes, a.sizes[-1]]), a.rank
     a_dims, b_dims = [*range(last - 1), last], [*range(last - 2), last, last - 1]
     sides = [(a, a_dims), (b, b_dims)]
@@ -56,8 +57,8 @@ def lower(site: Site, a: View, b: View, is_computed: bool) -> Expr:
     else:
         m, n, k = hint(rows), hint(columns), hint(depth)
         a_along, b_along = a.strides[-1] == 1, b.strides[-2] == 1
-        straight = _cost(site.device, m, n, k, a_along, b_along)
-        turned = _cost(site.device, n, m, k, b_along, a_along) + m * n * TRANSPOSING
+        straight = _cycles(site.device, m, n, k, a_along, b_along)
+        turned = _cycles(site.device, n, m, k, b_along, a_along) + m * n * TRANSPOSING
         is_turned = a.dtype is DType.float32 and not is_computed and turned < straight
     (left, left_dims), (right, right_dims) = sides[:: -1 if is_turned else 1]
     if not (are_few(rows) or are_few(columns)):
@@ -68,15 +69,14 @@ def lower(site: Site, a: View, b: View, is_computed: bool) -> Expr:
     return dot(space, space.load(left, left_dims), space.load(right, right_dims), [last])
 
 
-def _cost(
+def _cycles(
     device: Device, rows: int, columns: int, depth: int, is_left_along: bool, is_right_along: bool
-) -> int:
+) -> float:
     """The right operand is packed, and so is a left one whose memory is not along the sum."""
-    whole = -(-columns // device.lanes) * device.lanes
-    right = columns * (TRANSPOSING if is_right_along else COPYING)
-    return depth * (
-        rows * whole + right + (0 if is_left_along else rows * COPYING * -(-columns // 256))
-    )
+    vectors = -(-columns // device.lanes)
+    multiplying = rows * (vectors + vectors % 2 / 2) / 2  # A lone last vector is slow.
+    left = 0 if is_left_along else rows * COPYING * -(-columns // WIDE_PANEL)
+    return depth * (multiplying + left + columns * (TRANSPOSING if is_right_along else COPYING))
 
 
 def in_order(site: Site, x: View, dtype: DType, order: Sequence[int] | None = None) -> View:

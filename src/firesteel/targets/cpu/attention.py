@@ -42,7 +42,8 @@ from firesteel.targets.cpu.point import Point
 from firesteel.targets.cpu.pointwise import Pointwise
 from firesteel.targets.cpu.reduction import Reduction
 
-BLOCK_ROWS, TILE_POSITIONS, TILE_ROWS = 256, 128, 6
+BLOCK_ROWS, TILE_POSITIONS = 256, 128
+TILE_ROWS = 6  # at most
 LONGEST_SUM = 64  # of a score's terms in one register, where rounding errors pile up
 
 # The sizes that the code of an item is written in.
@@ -63,7 +64,9 @@ class Tiles:
             rows //= 2
         count = kernel.row.extent
         self.rows = min(rows, count) if isinstance(count, int) else rows
-        self.vectors = min(-(-self.rows // lanes), widest)
+        # Four rows divide most lengths, and are enough sums if each has four vectors.
+        vectors = min(-(-self.rows // lanes), widest)
+        self.tile = Tile(4 if vectors == 4 else TILE_ROWS, vectors)
         self.sharing = Sharing({**dict.fromkeys(kernel.batch, 1), kernel.row: self.rows}, 1)
         self.positions = min(TILE_POSITIONS, kernel.blocking.positions)
         lanes_in_all = -(-self.rows // self.width) * self.width
@@ -229,7 +232,7 @@ class Tiles:
         numbers = rows[1], 1, depth[1], depth[0], 0, self.width, self.width, int(adds > 0)
         operands = Operands(starts, panel, sums, ahead, *map(point.index, numbers))
         columns = point.index(_HEIGHT), self.kernel.row.extent
-        multiply(self.lanes, Tile(TILE_ROWS, self.vectors), operands, *columns)
+        multiply(self.lanes, self.tile, operands, *columns)
 
     def _weigh(self, panel: Point, lane: Value, is_full: Value) -> None:
         """For one vector of rows."""

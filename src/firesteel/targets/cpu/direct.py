@@ -1,7 +1,7 @@
 """Products that pack nothing: those of a few rows, and depthwise convolutions.
 
 A tile of sums stays in registers, and its terms are written out, so that they share their loads.
-An item of work stores the sums of a block of tiles, and then computes the kernel's stores from them.
+An item of work stores the sums of a block of tiles, and computes the kernel's stores from those.
 """
 
 import itertools

@@ -1,7 +1,7 @@
 """Lists the memory that a product will need next, for its inner loops to fetch as they go.
 
-A core cannot multiply while it waits for a weight to pack, or for a line to store to. The chip's own
-prefetcher does not help, since each of those comes as a burst.
+A core cannot multiply while it waits for a weight to pack, or for a line to store to. The chip's
+own prefetcher does not help, since each of those comes as a burst.
 """
 
 from collections.abc import Sequence
