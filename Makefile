@@ -72,6 +72,7 @@ conformance: $(INSTALLED)
 	$(BIN)/python -m sweeps.conformance $(ARGS)
 	$(BIN)/python -m sweeps.programs $(ARGS)
 	$(BIN)/python -m sweeps.python_programs $(ARGS)
+	$(BIN)/python -m sweeps.products $(ARGS)
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -4,11 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from click.testing import CliRunner
 
+import firesteel
 from benchmarks.__main__ import main
 from benchmarks.check import differences, tolerances
 from benchmarks.process import SubjectError, SubjectProcess
+from benchmarks.products import profile
 from benchmarks.runner import Plan, batches_of
 from benchmarks.subject import Subject
 
@@ -25,6 +29,15 @@ def test_a_run_takes_only_the_chosen_measurements(tmp_path):
     assert ours["cold_seconds"] and row["copy_seconds"]
     assert ours["warm_seconds"] is ours["peak_bytes"] is None
     assert "| rotary |" in (tmp_path / "cpu.md").read_text(encoding="utf-8")
+
+
+def test_each_product_is_timed_with_its_work():
+    x, weight = torch.ones(64, 300), torch.ones(200, 300)
+    compiled = firesteel.compile(lambda: F.linear(x, weight).softmax(0), strict=True)
+    found = profile(compiled, steps=2)
+    is_generated = not firesteel.report().to_dict()["library_calls"]
+    assert all(count == 1 and seconds > 0 for count, seconds in found.values())
+    assert sum(kernel.flops for kernel in found) == (2 * 64 * 200 * 300 if is_generated else 0)
 
 
 def test_workloads_compile_side_by_side_as_far_as_jobs_and_memory_go():

@@ -54,6 +54,24 @@ def test_a_gpus_peer_is_inductors_faster_mode_with_that_modes_memory():
     assert "| a | 800 ms, 1.25x |" in lines
 
 
+def test_a_cpus_peer_is_also_the_faster_exporter():
+    def steps(**seconds):
+        return {name: Figures(step_seconds=each) for name, each in seconds.items()}
+
+    limits = {"peak_flops": 4e9, "read_bandwidth": 2e9}
+    rows = {
+        "a": Row("inference", figures=steps(onnxruntime=8, openvino=9, firesteel=1), flops=2e9),
+        "b": Row("decoding", figures=steps(onnxruntime=5, openvino=2, firesteel=4), flops=1),
+    }
+    for each, weights in zip(rows.values(), (1, 2e9), strict=True):
+        vars(each).update(limits, weight_bytes=weights)
+    lines = render_tables(Results("cpu", {}, rows)).splitlines()
+    assert "| b | 5.0 s | 2.0 s | 4.0 s | 0.50x |" in lines
+    assert "| **Geometric mean** |  |  |  | 2.00x |" in lines
+    assert "| a | 4 GFLOP/s | 6% | 6% | 50% |" in lines
+    assert "| b | 2.0 GB/s | 20% | 50% | 25% |" in lines
+
+
 def test_a_rivals_mismatch_is_listed_and_its_figures_count(results):
     results.rows["slow"].figures["inductor"].mismatch = "gradients off eager's by 1.1e-02"
     lines = render_tables(results).splitlines()

@@ -78,8 +78,15 @@ def test_aten_can_run_what_was_traced(randn, device):
     assert not firesteel.report().to_dict()["library_calls"]
 
 
+@pytest.fixture
+def flex_calls(monkeypatch):
+    calls, attend = [], attention._attend
+    monkeypatch.setattr(attention, "_attend", lambda *given: calls.append(1) or attend(*given))
+    return calls
+
+
 @pytest.mark.parametrize("masking", ["none", "causal", "tensor"])
-def test_attention_that_the_library_fuses_is_left_to_it(masking, randn, device):
+def test_attention_that_the_library_fuses_is_traced_as_that(masking, randn, device, flex_calls):
     def attend(q, k, mask):
         mask = mask if masking == "tensor" else None
         return F.scaled_dot_product_attention(q, k, k * 2, mask, is_causal=masking == "causal")
@@ -92,7 +99,9 @@ def test_attention_that_the_library_fuses_is_left_to_it(masking, randn, device):
         "cudnn_attention",
     ]
     fused = [f"_scaled_dot_product_{each}{end}" for each in kernels for end in ("", "_backward")]
-    assert len(check_by_float64(attend, q, k, mask, library=fused)["library_calls"]) == 2
+    calls = check_by_float64(attend, q, k, mask, library=fused)["library_calls"]
+    assert len(calls) == (0 if device == "cpu" else 2)  # A CPU's is lowered to our own kernels.
+    assert not flex_calls
 
 
 def with_a_trained_bias(q, k, v, _mask):
@@ -107,6 +116,7 @@ def with_a_bias_that_changes(q, k, v, _mask):
 
 
 @pytest.mark.parametrize("function", [with_a_trained_bias, with_a_bias_that_changes])
-def test_what_the_kernel_cannot_take_is_traced_as_written(function, randn, device):
+def test_what_the_kernel_cannot_take_is_traced_as_written(function, randn, device, flex_calls):
     report = check_by_float64(function, *inputs_of(randn, device), library=["bmm"])
-    assert report["library_calls"] == {"aten.bmm.default": 6}
+    assert report["library_calls"] == ({} if device == "cpu" else {"aten.bmm.default": 6})
+    assert not flex_calls

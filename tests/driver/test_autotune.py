@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 import firesteel
 from firesteel.driver import autotune
-from firesteel.lowering.panel_products import FEWEST_LANES
+from firesteel.lowering.cpu_products import FEWEST_LANES
 from firesteel.targets.cpu.target import CpuTarget
 
 

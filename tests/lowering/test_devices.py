@@ -18,7 +18,7 @@ from tests.lowered import CPU, plain_graphs
     [
         (torch.float32, {}, True),
         (torch.float32, {"lanes": 4}, False),
-        (torch.float32, {"threads": 64}, False),
+        (torch.float32, {"threads": 64}, True),
         (torch.bfloat16, {}, True),
         (torch.bfloat16, {"matrix_units": frozenset([DType.bfloat16])}, False),
     ],

@@ -70,6 +70,12 @@ class View(_Record):
         """The offset just after its last element."""
         return 1 + self.address([size - 1 for size in self.sizes])
 
+    @property
+    def transposed(self) -> View:
+        """With its last two dimensions swapped."""
+        sizes, strides = ((*each[:-2], each[-1], each[-2]) for each in (self.sizes, self.strides))
+        return View(self.buffer, sizes, strides, self.offset)
+
     def address(self, coordinates: Sequence[Index]) -> Index:
         return dot([*coordinates, 1], [*self.strides, self.offset])
 

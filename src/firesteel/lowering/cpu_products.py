@@ -5,6 +5,7 @@ Nothing that is packed outlives a call, so no weight goes stale.
 
 from collections.abc import Sequence
 
+from firesteel.ir.algebra import floor_divide
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint, points_in, product
@@ -22,6 +23,7 @@ FEWEST_PRODUCTS, SMALLEST_WEIGHT = 1 << 18, 1 << 14
 MOST_ROWS = 12  # for which a weight is read as it lies
 # In cycles for an element: to copy it into a panel, and to transpose it on the way.
 COPYING, TRANSPOSING = 0.2, 0.45
+FEW_RESULTS, LONGEST_PART = 1 << 14, 4096
 WIDE_PANEL = 256  # columns, for each of which a left operand is packed anew
 
 
@@ -48,9 +50,7 @@ def takes(site: Site, a: View, b: View) -> bool:
 
 def lower(site: Site, a: View, b: View, is_computed: bool) -> Expr:
     """Over the output's space. `is_computed` says that `b` is a formula of another weight."""
-    space, last = site.space([*site.out.sizes, a.sizes[-1]]), a.rank
-    a_dims, b_dims = [*range(last - 1), last], [*range(last - 2), last, last - 1]
-    sides = [(a, a_dims), (b, b_dims)]
+    sides, last = [a, b.transposed], a.rank
     (rows, depth), columns = a.sizes[-2:], b.sizes[-1]
     if are_few(rows) or are_few(columns):
         is_turned = not are_few(rows) or (are_few(columns) and hint(columns) < hint(rows))
@@ -60,13 +60,29 @@ def lower(site: Site, a: View, b: View, is_computed: bool) -> Expr:
         straight = _cycles(site.device, m, n, k, a_along, b_along)
         turned = _cycles(site.device, n, m, k, b_along, a_along) + m * n * TRANSPOSING
         is_turned = a.dtype is DType.float32 and not is_computed and turned < straight
-    (left, left_dims), (right, right_dims) = sides[:: -1 if is_turned else 1]
-    if not (are_few(rows) or are_few(columns)):
-        left = in_order(site, left, DType.float32) if left.dtype.is_narrow else left
-    elif left.strides[left_dims.index(last)] != 1 or left.dtype.is_narrow:
-        order = sorted(range(left.rank), key=left_dims.__getitem__)
-        left = in_order(site, left, DType.float32, order)
-    return dot(space, space.load(left, left_dims), space.load(right, right_dims), [last])
+    left, right = sides[:: -1 if is_turned else 1]
+    has_few = are_few(rows) or are_few(columns)
+    if left.dtype.is_narrow or (has_few and left.strides[-1] != 1):
+        left = in_order(site, left, DType.float32)
+    parts = _parts_of(depth, product(site.out.sizes))
+    space = site.space([*site.out.sizes, parts, floor_divide(depth, parts)])
+
+    def read(x: View, dim: int) -> Expr:
+        return space.load(
+            x.unflatten(last - 1, *space.sizes[-2:]), [*range(last - 2), dim, last, last + 1]
+        )
+
+    factors = read(left, last - 2 + is_turned), read(right, last - 1 - is_turned)
+    total = dot(space, *factors, [last + 1], [last, *range(last), last + 1])
+    return total if parts == 1 else space.without([last + 1]).sum(total, [last])
+
+
+def _parts_of(depth: Index, results: Index) -> int:
+    """A few long sums are too little to share out, so they are made in parts."""
+    if not isinstance(depth, int) or hint(results) > FEW_RESULTS or depth <= 4 * LONGEST_PART:
+        return 1
+    lengths = range(LONGEST_PART, LONGEST_PART // 4, -1)
+    return next((depth // length for length in lengths if depth % length == 0), 1)
 
 
 def _cycles(
@@ -99,5 +115,6 @@ def dot(
     if len(right.axes.difference(inner, left.axes)) != 1:  # It has but one column.
         return rest.stage(reduce("sum", left * right), inner, order)
     rows = points_in(each for each in rest.axes() if each not in right.axes)
-    kind = RowContraction if are_few(rows) and len(inner) == 1 else PanelContraction
+    is_one_sum = len(inner) == 1 and hint(inner[0].extent) <= 8 * LONGEST_PART  # in one register
+    kind = RowContraction if are_few(rows) and is_one_sum else PanelContraction
     return rest.stage(contraction.dot(left, right), inner, order, kind)

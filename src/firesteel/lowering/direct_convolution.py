@@ -12,7 +12,6 @@ from firesteel.ir.algebra import (
     ceil_divide,
     exact_quotient,
     floor_divide,
-    minimum,
     modulo,
     within,
 )
@@ -30,7 +29,7 @@ from firesteel.lowering.space import Site, Space
 
 NARROW_GROUP = 8  # With fewer channels than this, lanes run along the groups.
 WINOGRAD_CHANNELS, WINOGRAD_PATCHES = 32, 30  # the fewest that repay its transforms
-FEW_WEIGHTS = 1 << 16  # Their gradient is too little work to share out, but for each image's part.
+LONGEST_SUM, SHORTEST_SUM, MOST_PARTS = 1024, 64, 1 << 19  # for a weight's gradient, in elements
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Convolution:
             return replace(self, padding=padding).output(source, sizes)
         groups, outs, channels = self.weight.sizes[:3]
         if self._suits_winograd(sizes):
-            return self._by_winograd(self._image(x, channels), self.weight, sizes)
+            return self.by_winograd(self._image(x, channels), sizes)
         space = self.site.space([sizes[0], groups, outs, *sizes[2:], channels, *self.window])
         (image, group, out, *pixel), (channel, *tap) = _split(space.at, len(sizes) + 1)
         left = self._padded(
@@ -90,8 +89,9 @@ class Convolution:
             raise Unsupported
         groups, outs, channels = self.weight.sizes[:3]
         if self._suits_winograd(sizes):
-            reverse = replace(self, padding=[2 - pad for pad in self.padding])
-            return reverse._by_winograd(self._image(grad, outs), _turned(self.weight), sizes)
+            padding = [2 - pad for pad in self.padding]
+            reverse = replace(self, weight=_turned(self.weight), padding=padding)
+            return reverse.by_winograd(self._image(grad, outs), sizes)
         halves = [
             n
             for size, s in zip(sizes[2:], self.strides, strict=True)
@@ -108,9 +108,10 @@ class Convolution:
             )
             offset = modulo(shifted, stride) + stride * step
             exists &= holds(self.window[dim] - 1 - offset)
-            tap.append(minimum(offset, self.window[dim] - 1))
+            tap.append(within(offset, self.window[dim]))
         left = self._padded(self._image(grad, outs), [image, group, out], pixel, exists)
-        right = self.site.load(self._weight(by_channel=True), [group, out, channel, *tap])
+        weight = self.site.load(self._weight(by_channel=True), [group, out, channel, *tap], exists)
+        right = where(exists, weight, 0)
         result = self._contracted(space, left, right, self._channels_last(3 + len(halves)))
         joined = replace(result, sizes=(*result.sizes[:3], *sizes[2:]))
         return self._element(
@@ -126,8 +127,16 @@ class Convolution:
         )
         right = self.site.load(self._image(grad, outs, True), [image, group, out, *pixel])
         order = [*range(3, rank), *((2, 1, 0) if self.is_narrow else (0, 2, 1))]
-        by_image = hint(product(self.weight.sizes)) < FEW_WEIGHTS
-        result = self._contracted(space, left, right, [rank, *order] if by_image else order)
+        # The gradient of a few weights is too little to share out, and its sums would be long. So
+        # it is made in parts: for each image, and with narrow groups for each line of it.
+        kept = list(order)
+        for dim in range(rank, len(space.sizes) - 1 if self.is_narrow else rank + 1):
+            is_long = hint(product(space.sizes[dim:])) > LONGEST_SUM
+            is_small = hint(product(space.sizes[: dim + 1])) <= MOST_PARTS
+            if not (is_long and is_small and hint(product(space.sizes[dim + 1 :])) >= SHORTEST_SUM):
+                break
+            kept.insert(dim - rank, dim)
+        result = self._contracted(space, left, right, kept)
         parts = self.site.space(result.sizes)
         total = parts.sum(parts.load(result), range(rank, result.rank))
         whole = self.site.temporary(total.dtype, self.weight.sizes, order).whole
@@ -144,12 +153,12 @@ class Convolution:
         patches = hint(product([pixels[0], *(ceil_divide(size, 2) for size in pixels[1:])]))
         return patches >= WINOGRAD_PATCHES and 3 * patches <= hint(product(pixels))
 
-    def _by_winograd(self, x: View, weight: View, sizes: Sequence[Index]) -> Expr:
-        extents = sizes[0], *sizes[2:], *weight.sizes[1:]
+    def by_winograd(self, x: View, sizes: Sequence[Index]) -> Expr:
+        extents = sizes[0], *sizes[2:], *self.weight.sizes[1:]
         axes = [axis(number, extent) for number, extent in enumerate(extents)]
         image, *pixel, out, channel, down, across = map(coordinate, axes)
         left = self._padded(x, [image, 0, channel], self._under(pixel, [down, across]))
-        right = cast(self.site.load(weight, [0, out, channel, down, across]), DType.float32)
+        right = cast(self.site.load(self.weight, [0, out, channel, down, across]), DType.float32)
         if not left.axes or not right.axes:
             raise Unsupported
         result = self.site.temporary(DType.float32, sizes, [0, 2, 3, 1]).whole

@@ -85,7 +85,9 @@ def _homes(
     for item, number in plan_blocks({item: lifetimes[item] for item in sized}).items():
         sharing.setdefault(number, []).append(item)
     for number, items in sharing.items():
-        home = block(f"sized{number}", reduce(maximum, dict.fromkeys(map(sizes.get, items)), 0))
+        home = block(
+            f"sized{number}", reduce(maximum, dict.fromkeys([0, *(sizes[item] for item in items)]))
+        )
         yield from ((item, (home, 0)) for item in items)
 
 

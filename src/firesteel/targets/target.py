@@ -67,7 +67,7 @@ class Target(Protocol):
     def chain(self, calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch:
         """One launch that runs several kernels in turn, without the host. The arguments at the
         positions in `tensors` are handles, whose storages it checks."""
-        raise NotImplementedError
+        raise TypeError("this target chains no kernels")
 
     def recorder(self) -> Recorder | None:
         """For a device whose launches cost more from Python than from a recording."""

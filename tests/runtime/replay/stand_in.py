@@ -17,16 +17,8 @@ CPU = torch.device("cpu")
 
 
 def install(patch):
-    load = CpuTarget.load
-
-    def load_with_format(target, code, *rest):
-        launch = load(target, code, *rest)
-        launch.format = code.argument_format
-        return launch
-
     # The CPU's allocator aligns less than a GPU's, and each residue would get its own recording.
     patch.setattr(intake, "LIBRARY_ALIGNMENT", 16)
-    patch.setattr(CpuTarget, "load", load_with_format)
     patch.setattr(CpuTarget, "recorder", lambda target: StandIn())
 
 
@@ -48,11 +40,11 @@ class StandIn:
         return list(map(_template, signatures))
 
     def commands(self, launch, members):
-        (member,) = members
+        (member,), layout = members, launch.argument_format
         late = [(word, each) for word, each in enumerate(member) if isinstance(each, Late)]
-        packed = struct.pack(launch.format, *(0 if isinstance(a, Late) else a for a in member))
+        packed = struct.pack(layout, *(0 if isinstance(a, Late) else a for a in member))
         relocations = [Relocation(word, each.slot, each.offset) for word, each in late]
-        return [Command(lambda p: launch(*struct.unpack(launch.format, p)), packed, relocations)]
+        return [Command(lambda p: launch(*struct.unpack(layout, p)), packed, relocations)]
 
     def replay(self, commands):
         def run(slots, kernels=()):

@@ -5,31 +5,16 @@ import torch
 import torch.nn.functional as F
 
 import firesteel
-from firesteel.lowering import direct_convolution, matmul
-from firesteel.lowering.panel_products import FEWEST_LANES
-from firesteel.targets.cpu.target import CpuTarget
+from firesteel.ir.algebra import ceil_divide
+from firesteel.ir.index import product
+from firesteel.ir.kinds.contraction import Contraction
+from firesteel.targets.cpu import emitter
 from tests.eager import check
+from tests.lowered import CPU, plain_graphs, scheduled
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
 
-pytestmark = pytest.mark.skipif(
-    CpuTarget.describe("cpu").lanes < FEWEST_LANES,
-    reason="other chips leave matrix products to their library",
-)
-
-
-@pytest.fixture
-def device():
-    return "cpu"
-
-
-@pytest.fixture(autouse=True)
-def at_every_size(monkeypatch):
-    """As if autotuning had chosen every product, on a chip without units for bfloat16."""
-    device = replace(CpuTarget.describe("cpu"), matrix_units=frozenset())
-    monkeypatch.setattr(CpuTarget, "describe", staticmethod(lambda name: device))
-    for rules in (matmul, direct_convolution):
-        monkeypatch.setattr(rules, "pays", lambda *_, **__: True)
+pytestmark = pytest.mark.usefixtures("at_every_size")
 
 
 @pytest.mark.parametrize(
@@ -67,24 +52,66 @@ def test_symbolic_sizes(randn):
     assert check(torch.mm, *inputs[0], then=inputs[1:], dynamic=True, **CLOSE)["graphs"] == 1
 
 
-def test_a_weight_changed_behind_autograds_back_is_noticed(randn):
-    x, weight = randn(20, 30), randn(40, 30)
-    compiled = firesteel.compile(F.linear, strict=True)
+def test_a_sum_of_nothing_is_zero(randn):
+    def product_of_kept(x, weight, is_kept):
+        kept = is_kept.nonzero()[:, 0]
+        return x[:, kept] @ weight[kept] + 1
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        inputs = [(randn(30, 50), randn(50, 40), torch.arange(50) < n) for n in (20, 0, 1)]
+        check(
+            product_of_kept,
+            *inputs[0],
+            then=inputs[1:],
+            library=["nonzero", "_assert_scalar"],
+            **CLOSE,
+        )
+
+
+def _convolution(x, weight):
+    return F.conv2d(x, weight, padding=1, groups=x.size(1) // weight.size(1))
+
+
+EVERY_KIND = {
+    "panel": (F.linear, (200, 300), (70, 300)),
+    "turned": (F.linear, (32, 2500), (700, 2500)),
+    "row": (F.linear, (2, 300), (700, 300)),
+    "window": (_convolution, (1, 64, 30, 30), (64, 1, 3, 3)),
+    "winograd": (_convolution, (1, 32, 30, 30), (32, 32, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("kind", EVERY_KIND)
+def test_no_weight_goes_stale_and_no_result_depends_on_the_threads(randn, kind):
+    function, *shapes = EVERY_KIND[kind]
+    (x, weight), usual = (randn(*shape) for shape in shapes), torch.get_num_threads()
+    compiled = firesteel.compile(function, strict=True)
     compiled(x, weight)
     weight.data.mul_(2)
-    torch.testing.assert_close(compiled(x, weight), F.linear(x, weight), **CLOSE)
+    first = compiled(x, weight)
+    torch.testing.assert_close(first, function(x, weight), **CLOSE)
+    try:
+        torch.set_num_threads(1 if usual > 1 else 3)
+        assert torch.equal(compiled(x, weight), first)
+    finally:
+        torch.set_num_threads(usual)
 
 
+@pytest.mark.no_kernels("only plans the work")
 @pytest.mark.parametrize(
-    ("window", "settings"),
+    ("function", "shapes"),
     [
-        ((3, 3), {"padding": 1}),
-        ((1, 1), {}),
-        ((3, 2), {"stride": 2, "padding": (0, 2)}),
-        ((2, 3), {"dilation": 2}),
+        (F.linear, [(128, 768), (768, 768)]),
+        (F.linear, [(512, 3072), (768, 3072)]),
+        (F.linear, [(1, 2048), (2048, 2048)]),
+        (torch.mm, [(64, 1 << 18), (1 << 18, 64)]),
+        (_convolution, [(1, 256, 64, 64), (256, 256, 3, 3)]),
+        (_convolution, [(1, 144, 56, 56), (144, 1, 3, 3)]),
     ],
 )
-def test_a_convolution_and_its_gradients(randn, window, settings):
-    inputs = randn(2, 19, 9, 12, grad=True), randn(70, 19, *window, grad=True), randn(70, grad=True)
-    library = ["convolution_backward"] if "stride" in settings else []
-    check(lambda *tensors: F.conv2d(*tensors, **settings).tanh(), *inputs, library=library, **CLOSE)
+def test_a_product_has_work_for_64_threads(function, shapes):
+    device = replace(CPU, lanes=16, threads=64)
+    [(graph, _, _)] = plain_graphs(function, *map(torch.zeros, shapes), runs=False)
+    [kernel] = [each for each in scheduled(graph, device).kernels if isinstance(each, Contraction)]
+    blocks, grain = vars(emitter._loops_of(kernel, device).sharing).values()
+    assert product(ceil_divide(a.extent, n) for a, n in blocks.items()) // grain >= 56

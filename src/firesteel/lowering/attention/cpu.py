@@ -1,6 +1,7 @@
 """A CPU's `scaled_dot_product_attention` and its gradients."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,7 +39,7 @@ def _forward(
     shape, operands = kernels.of_views(site, query, key, value)
     is_decoding = isinstance(shape.queries, int) and shape.queries <= MOST_QUERIES
     _require_gain(site, shape, query.dtype, is_decoding)
-    scoring = _scoring(site, shape, *flags, bias=attn_mask, scale=scale)
+    scoring = _scoring(site, shape, flags, attn_mask, scale)
     output, logsumexp = (site.builder.allocate(site.node.name, out).whole for out in site.outs)
     results: kernels.Results = [
         (output, lambda softmax: softmax.output),
@@ -64,8 +65,7 @@ def _backward(
     shape, operands = kernels.of_views(site, query, key, value)
     _require_gain(site, shape, query.dtype, False)
     scorings = [
-        _scoring(site, shape, *flags, bias=attn_mask, scale=scale, is_by_key=is_by_key)
-        for is_by_key in (False, True)
+        _scoring(site, shape, flags, attn_mask, scale, is_by_key) for is_by_key in (False, True)
     ]
     space, centre = site.space(output.sizes), site.temporary(DType.float32, logsumexp.sizes).whole
     mean = space.sum(space.read(output) * space.read(grad), [3])
@@ -89,12 +89,12 @@ def _require_gain(site: Site, shape: Shape, dtype: DType, is_decoding: bool) -> 
 def _scoring(
     site: Site,
     shape: Shape,
-    dropout: Any,
-    is_causal: Any,
+    flags: Sequence[Any],
     bias: View | None,
     scale: Any,
     is_by_key: bool = False,
 ) -> Scoring:
+    dropout, is_causal = flags
     if isinstance(dropout, Expr) or dropout or not isinstance(is_causal, bool):
         raise Unsupported
     scoring = kernels.scaled_and_biased(site, shape, scale, bias)

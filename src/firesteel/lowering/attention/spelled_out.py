@@ -4,7 +4,7 @@ their softmax. `scaled_dot_product_attention` is traced to this too, where no fu
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -135,7 +135,7 @@ def lower(
         raise Unsupported(found.obstacle)
     scores, logits = value_of(found.scores), value_of(found.softmax.args[0])
     *added, query, keys = map(value_of, found.scores.args)
-    key = replace(keys, sizes=_swapped(keys.sizes), strides=_swapped(keys.strides))
+    key = keys.transposed
     views = [_as_heads(each) for each in (query, key, value_of(site.node.args[1]))]
     shape, operands = kernels.of_views(site, *views)
     dtype, factor = query.dtype, 1.0
@@ -171,10 +171,6 @@ def _plain(factor: Any) -> float:
     if not isinstance(factor, int | float):
         raise Unsupported
     return factor
-
-
-def _swapped(items: tuple[Index, ...]) -> tuple[Index, ...]:
-    return (*items[:-2], items[-1], items[-2])
 
 
 def _as_heads(x: View) -> View:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from firesteel.ir.device import Device
 from firesteel.targets.cpu.multiply import Tile
 
-DEEPEST_PANEL = 1152  # terms that one register adds up, in which rounding errors grow
+DEEPEST_PANEL = 1024  # terms that one register adds up, in which rounding errors grow
 USUAL_WIDTH, WIDEST_PANEL = 64, 256
 _PANEL_SHARE = 0.4  # of the cache. The rest is for rows, sums and what is fetched ahead.
 _BAND_BYTES = 24 << 10  # The sums of a band stay in the first-level cache for the epilogue.
@@ -26,7 +26,7 @@ class Shape:
     depth: int  # of one panel
     is_deeper: bool  # whether the sums take several panels, of which a thread can then keep none
     packs_rows: bool
-    band_multiple: int = 1
+    band_multiple: int  # of rows, that the epilogue is quicker with
 
 
 class Blocking(NamedTuple):
@@ -67,6 +67,7 @@ def choose_blocking(shape: Shape, tile: Tile, device: Device) -> Blocking:
     options = [(width, n) for width in range(step, widest + 1, step) for n in counts(width)]
     width, blocks = min(options, key=cycles) if shape.columns else options[0]
     unit = math.lcm(tile.height, shape.band_multiple)
+    unit = unit if tiles * tile.height >= blocks * unit else tile.height
     tallest = _TALLEST_BAND if shape.packs_rows else min(_BAND_BYTES // (4 * width), _TALLEST_BAND)
     band = max(tallest // unit, 1) * unit
     if not shape.is_deeper:  # A thread keeps its panel, so small items cost nothing.

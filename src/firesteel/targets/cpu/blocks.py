@@ -19,7 +19,6 @@ from firesteel.ir.index import (
     axis,
     hint,
     points_in,
-    product,
     single_atom,
     symbol,
     terms_of,
@@ -68,7 +67,7 @@ def point_numbered(
 
 
 class Block:
-    """A box: a stretch of each axis that has a length, and all of the others."""
+    """A box: a stretch of each axis that has a length, and all of the others, which are fixed."""
 
     def __init__(
         self, axes: Sequence[Atom], lengths: Mapping[Atom, int], name: str = "start"
@@ -91,7 +90,8 @@ class Block:
             self.axes += [axis(old.args[0], extent)] if extent != 1 else []
             self.place[old] = self.starts.get(old, 0) + (extent != 1 and self.axes[-1].index)
         self.size, self.position = points_in(self.axes), flat_position(self.axes)
-        self.capacity = product(lengths.get(old, old.extent) for old in axes)
+        self.room = {old.args[0]: lengths.get(old, hint(old.extent)) for old in axes}  # by number
+        self.capacity = math.prod(self.room.values())
 
     @property
     def corner(self) -> dict[Atom, Index]:
@@ -106,19 +106,19 @@ class Block:
         return bound(point, values)
 
 
-def cut(axes: Sequence[Atom], pieces: int, multiple: int) -> dict[Atom, int]:
-    """Block lengths that cut the axes into about this many equal pieces: one point of the first
-    few, and a stretch of the next."""
+def cut(axes: Sequence[Atom], most: int, multiple: int) -> dict[Atom, int]:
+    """Block lengths that cut the axes into equal boxes of about `most` points or fewer, at any
+    sizes. The last axes stay whole as far as they can, and have no length then."""
     lengths: dict[Atom, int] = {}
-    for each in axes:
+    for each in reversed(axes):
         extent = max(hint(each.extent), 1)
-        if pieces >= extent and each is not axes[-1]:
-            lengths[each], pieces = 1, -(-pieces // extent)
-            continue
-        step = multiple if extent >= 2 * multiple * pieces or each is axes[-1] else 1
-        lengths[each] = -(-extent // (pieces * step)) * step
-        break
-    return lengths
+        if extent > most:
+            step, pieces = multiple if most >= 2 * multiple else 1, -(-extent // most)
+            lengths[each] = -(-extent // (pieces * step)) * step
+        elif isinstance(each.extent, Poly):
+            lengths[each] = most if each is axes[0] else min(2 * extent, most)
+        most = max(most // lengths.get(each, extent), 1)
+    return dict(reversed(lengths.items()))
 
 
 class Lines:

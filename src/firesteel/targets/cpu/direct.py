@@ -5,7 +5,8 @@ An item of work stores the sums of a block of tiles, and computes the kernel's s
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from firesteel.ir.scalar import Expr, load, rewrite
 from firesteel.targets.cpu.blocks import Block, bound, run_pointwise, scratch
 from firesteel.targets.cpu.builder import Value, Variable
 from firesteel.targets.cpu.loops import Nest, Ranges
-from firesteel.targets.cpu.memory import CACHE_LINE, PASSING, WIDEST_SHUFFLE, prefetch
+from firesteel.targets.cpu.memory import CACHE_LINE, LINE_FLOATS, PASSING, WIDEST_SHUFFLE, prefetch
 from firesteel.targets.cpu.plan import THREAD_WORK, Sharing, lanes_for
 from firesteel.targets.cpu.point import Point
 from firesteel.targets.cpu.reduction import lane_sums
@@ -27,6 +28,7 @@ LONGEST_UNROLLED = 7  # of the summed axes
 MOST_ROWS = 4  # of a tile whose lanes run along the sum
 _SUMS_BYTES = 16 << 10  # of an item, which the first-level cache keeps for the epilogue
 _ITEM_BYTES = 32 << 10  # of the weight
+_LONG_SUM = 256  # terms, from which one vector of channels is work enough for an item
 _AHEAD_BYTES, _AHEAD_ROWS = 2048, 8
 
 
@@ -69,9 +71,7 @@ class Direct:
             self.tile[each] = count = _even(each.extent, self.registers * 2 // 3)
             lengths[each] = -(-_even(each.extent, 8 * count) // count) * count
         vectors = max(_SUMS_BYTES // (4 * self.lanes * max(lengths.values(), default=1)), 1)
-        if (
-            hint(points_in(kernel.inner)) > _SUMS_BYTES // 64
-        ):  # Long sums are few, so share them out.
+        if hint(points_in(kernel.inner)) > _LONG_SUM:
             vectors = 1
         channels = _even(-(-hint(kernel.channel.extent) // self.lanes), vectors) * self.lanes
         return lengths | {kernel.channel: channels}
@@ -90,11 +90,10 @@ class Direct:
         self._unroll_last(WIDEST_SHUFFLE)
         self.vector_axis = self.summed[-1]
         self.lanes = lanes_for(self.vector_axis, self.native_lanes)
-        self.tile[column] = width = min(
-            self.registers // height, 8 if height > 1 else 4, hint(column.extent)
-        )
+        widest = min(self.registers // height, 8) if height > 1 else 4
+        self.tile[column] = max(min(widest, hint(column.extent)), 1)
         size = self.weight[0].dtype.size if self.weight else 4
-        unit = max(width, 1) * 16 // (width & -width)
+        unit = math.lcm(self.tile[column], LINE_FLOATS)
         count = max(_ITEM_BYTES // (unit * size * max(hint(points_in(kernel.inner)), 1)), 1)
         return rows | {column: unit * min(count, 16)}
 
@@ -139,7 +138,7 @@ class Direct:
                 values[self._corner(each)] = start
             yield bound(point, values)
 
-    def _terms(self) -> dict[tuple[int, ...], list[Sequence[Expr]]]:
+    def _terms(self) -> dict[tuple[int, ...], list[list[Expr]]]:
         """The pairs of factors for each sum of the tile."""
         operands = self.kernel.dots[0].args
         fixed = {a: at for a, at in self.block.place.items() if a not in self.steps}
@@ -204,7 +203,8 @@ class Direct:
         length = self.tile[column] * apart * self.weight[0].dtype.size
         corner = dict.fromkeys(self.kernel.inner, 0) | {column: self._corner(column)}
         # Each tile of rows fetches its share, so that memory is busy all the while.
-        passes, number = 1, 0
+        passes = 1
+        number: Index = 0
         for each in self.kernel.rows[-1:]:
             passes = -(-hint(each.extent) // self.tile[each])
             number = ceil_divide(self._corner(each), self.tile[each])

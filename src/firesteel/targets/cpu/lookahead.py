@@ -4,7 +4,7 @@ A core cannot multiply while it waits for a weight to pack, or for a line to sto
 own prefetcher does not help, since each of those comes as a burst.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from firesteel.ir.access import Access, stride
@@ -39,7 +39,7 @@ class Lookahead:
         point: Point,
         access: Access,
         corner: dict[Atom, Index],
-        sides: dict[Atom, Index],
+        sides: Mapping[Atom, Index],
         part: Sequence[Value] = (),
     ) -> None:
         """A box of two sides from a corner, if memory runs along one of them. It may reach past the

@@ -5,6 +5,7 @@ packs the panel, unless the thread has it already, and goes through the rows a *
 After the last stretch it computes the kernel's stores from the band's sums.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -12,7 +13,7 @@ from firesteel.ir.access import Access, accesses_in, by_stride, footprint, large
 from firesteel.ir.algebra import Substitution, flat_position
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Atom, Index, axis, hint, points_in
+from firesteel.ir.index import Atom, Index, Poly, axis, hint, points_in
 from firesteel.ir.kinds.contraction import PanelContraction, plain_load
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import TRUE, Expr, load, rewrite, values_in, walk
@@ -38,6 +39,7 @@ from firesteel.targets.cpu.point import Point
 from firesteel.targets.cpu.runner import word
 
 SHORTEST_RUN = 8  # of neighbouring terms, for rows to be read where they lie
+_FEWEST_SYMBOLIC_ROWS = 96
 _FIRST_SUM = unknown("first_sum")  # of a band
 
 
@@ -59,9 +61,8 @@ class Product:
         self.batch = Block(kernel.batch, dict.fromkeys(kernel.batch, 1))
         summed = by_stride(kernel.inner, accesses_in(kernel.right))
         deepest = deepest_panel(device, packs_rows=_run_among(summed, kernel.left) is None)
-        pieces = max(-(-hint(points_in(summed)) // deepest), 1)
-        self.keeps_panel = pieces == 1 and isinstance(points_in(summed), int)
-        self.depth = Block(summed, cut(summed, pieces, LINE_FLOATS))
+        self.depth = Block(summed, cut(summed, deepest, LINE_FLOATS))
+        self.keeps_panel = not self.depth.lengths
         in_stretch = Substitution(self.batch.place | self.depth.place)
         self.left, self.right = rewrite([kernel.left, kernel.right], in_stretch)
         # The panel follows the right operand's memory, as far as the run can be first or last.
@@ -76,20 +77,20 @@ class Product:
         batch, rows, columns = (
             hint(points_in(a)) for a in (kernel.batch, self.rows, [self.column])
         )
+        if isinstance(self.row.extent, Poly):  # The next call may have many more.
+            rows = max(rows, _FEWEST_SYMBOLIC_ROWS)
         tile, is_transposed = (
             best_tile(rows, columns, lanes),
             stride(kernel.stores[0].index, self.column) != 1,
         )
         multiple = lanes if is_transposed and tile.height % 2 == 0 else 1
-        shape = Shape(
-            batch, rows, columns, hint(depth), not self.keeps_panel, not self.run, multiple
-        )
+        shape = Shape(batch, rows, columns, depth, not self.keeps_panel, not self.run, multiple)
         width, height, self.band = choose_blocking(shape, tile, self.device)
         self.panels = Panels(self.column, width, tile, lanes)
-        work = min(height, rows) * min(width, columns) * hint(depth)
+        work = min(height, rows) * min(width, columns) * depth
         blocks = {**self.batch.lengths, self.column: width, self.row: height}
         self.sharing = Sharing(blocks, max(2 * THREAD_WORK // max(work, 1), 1))
-        taps = depth // min(hint(self.run.extent), SHORTEST_RUN) if self.run and self.taps else 1
+        taps = math.prod(self.depth.room[each.args[0]] for each in self.taps)
         self.panel = scratch("panel", depth * width)
         self.sums = scratch("sums", (self.band if self.keeps_panel else height) * width)
         self.starts = scratch("starts", self.band * taps + LINE_FLOATS, DType.int64)
@@ -102,8 +103,8 @@ class Product:
         self.panels.forget(point)
         point.clear(self.packed_rows)
         if not self.run:
-            addresses = (point.address(each, 0) for each in (self.starts, self.packed_rows))
-            list_rows(*addresses, point.index(self._packed_steps[0]), point.index(self.band))
+            starts, rows = (point.address(each, 0) for each in (self.starts, self.packed_rows))
+            list_rows(starts, rows, point.index(self._packed_steps[0]), point.index(self.band))
 
     def emit(self, point: Point, ranges: Ranges) -> None:
         function, panels, (top, bottom) = point.invocation.function, self.panels, ranges[self.row]
@@ -208,9 +209,8 @@ class Product:
 
     def _finish(self, point: Point, first: Value, last: Value) -> None:
         kernel, columns = self.kernel, self.panels.columns
-        lines = Lines(
-            self.rows, (each.index for each in (*kernel.epilogue, *kernel.stores)), self.band
-        )
+        places = [node.index for node in kernel.epilogue] + [each.index for each in kernel.stores]
+        lines = Lines(self.rows, places, self.band)
         total = load(self.sums, _FIRST_SUM + lines.position * self.panels.width + columns.position)
         stores = kernel.finished(total, self.batch.place | columns.place | lines.place)
         with lines.over(point, first, last) as line:
@@ -253,11 +253,11 @@ class Product:
     ) -> None:
         function, summed, width = point.invocation.function, self.kernel.inner, self.panels.width
         sides = {self.column: width, by_stride(summed, [right])[-1]: self.depth.capacity}
-        stretched, length = [*self.depth.lengths.items()][-1]
         further = dict.fromkeys(summed, 0) | {self.column: here[self.column] + width}
-        has_more = point.index(self.column.extent - further[self.column]) > 0
-        cases = [(is_last & has_more, further), (~is_last, {stretched: here[stretched] + length})]
-        for condition, corner in cases[: 1 if self.keeps_panel else 2]:
+        cases = [(is_last & (point.index(self.column.extent - further[self.column]) > 0), further)]
+        for stretched, length in [*self.depth.lengths.items()][-1:]:
+            cases.append((~is_last, {stretched: here[stretched] + length}))
+        for condition, corner in cases:
             with function.when(condition):
                 self.panels.lookahead(point).add(point, right, here | corner, sides, part)
 

@@ -1,8 +1,8 @@
 """A 3 x 3 convolution by Winograd's F(2, 3): 16 multiplications for 2 x 2 pixels, in place of 36.
 
-Each 4 x 4 patch of the image and each window of weights is transformed, by sums and halves alone, to
-16 *points*. Each point is a matrix product over the channels, and their results are transformed back.
-The sums would turn an infinity into NaN, so a result that is not finite is worked out again directly.
+Each 4 x 4 patch of the image, and each window of weights, is transformed to 16 *points* by sums and
+halves alone. Each point is a matrix product over the channels, whose results are transformed back.
+The sums would turn an infinity into NaN, so a result that is not finite is worked out directly.
 """
 
 from collections.abc import Sequence
@@ -70,7 +70,8 @@ class Winograd:
         self.patch = axis(SPARE + 1, points_in(self.patches))  # They are shared out as one axis.
         count, columns = max(hint(self.patch.extent), 1), hint(column.extent)
         bands = -(-count // (BAND + BAND // 4))
-        widest = min(WIDTH * (2 if bands >= _MANY_BANDS else 1), columns)
+        are_many = min(bands, bands * columns // (2 * WIDTH * device.threads)) >= _MANY_BANDS
+        widest = min(WIDTH * (2 if are_many else 1), columns)
         tile = best_tile(min(count, BAND + BAND // 4), min(columns, WIDTH), device.lanes)
         strip = tile.vectors * device.lanes
         self.panels = Panels(column, -(-widest // strip) * strip, tile, self.lanes)
@@ -79,15 +80,15 @@ class Winograd:
         self.sharing = Sharing(
             {column: self.panels.width, self.patch: max(bands // blocks, 1) * self.band}, 1
         )
-        pieces = -(-hint(self.channel.extent) * _CACHE_FOR_A_CHANNEL // device.cache_bytes)
-        self.depth = Block([self.channel], cut([self.channel], pieces, _CHANNELS_AT_ONCE))
+        deepest = device.cache_bytes // _CACHE_FOR_A_CHANNEL
+        self.depth = Block([self.channel], cut([self.channel], deepest, _CHANNELS_AT_ONCE))
         # With one band, no weight is needed twice.
         self.keeps_weights = bands > 1 or not isinstance(self.patch.extent, int)
         self._lay_out_scratch()
 
     def _lay_out_scratch(self) -> None:
         """Points lie a line more than their size apart, so that they share no set of the cache."""
-        width, depth = self.panels.width, hint(self.depth.capacity)
+        width, depth = self.panels.width, self.depth.capacity
         self.row_step = depth + LINE_FLOATS
         self.weights_step, self.patches_step, self.sums_step = (
             size + LINE_FLOATS
@@ -111,7 +112,7 @@ class Winograd:
         function, (top, bottom) = point.invocation.function, ranges[self.patch]
         assert bottom is not None
         point, channels = self.panels.columns.enter(point, ranges), point.index(self.channel.extent)
-        depth, is_new = hint(self.depth.capacity), self.panels.is_new(point, ranges)
+        depth, is_new = self.depth.capacity, self.panels.is_new(point, ranges)
         with function.loop(top, bottom, self.band) as first:
             last, is_fresh = (
                 function.intrinsic("smin", first + self.band, bottom),
@@ -145,7 +146,9 @@ class Winograd:
         terms = by_stride([*some.axes, *self.window], accesses_in(value))
 
         def weight(y: int, x: int) -> Expr:
-            tap = dict(zip(self.window, (2 - y, 2 - x) if is_turned else (y, x), strict=True))
+            tap: dict[Atom, Index] = dict(
+                zip(self.window, (2 - y, 2 - x) if is_turned else (y, x), strict=True)
+            )
             term = Substitution(tap)(flat_position(terms))
             return load(self.windows, term * panels.strip_width + panels.strip.position)
 

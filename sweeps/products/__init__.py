@@ -1,0 +1,1 @@
+"""Seeded random products, convolutions and attention, of every kind that a CPU generates."""

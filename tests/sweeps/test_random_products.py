@@ -1,0 +1,35 @@
+import pytest
+
+from firesteel.lowering.cpu_products import FEWEST_LANES
+from firesteel.targets.cpu import emitter
+from firesteel.targets.cpu.target import CpuTarget
+from sweeps import ledger
+from sweeps.products.running import run
+
+pytestmark = pytest.mark.skipif(
+    CpuTarget.describe("cpu").lanes < FEWEST_LANES,
+    reason="this chip leaves products to its library",
+)
+
+KINDS = [
+    {"PanelContraction"},
+    {"WindowContraction"},
+    {"WinogradContraction"},
+    {"PanelContraction"},
+    {"RowContraction"},
+    {"RowContraction", "PanelContraction"},
+    {"RowContraction", "PanelContraction"},
+    {"RowContraction", "Attention"},
+]
+
+
+@pytest.mark.parametrize("family", range(len(KINDS)))
+def test_random_products_give_eagers_results_between_guard_pages(family, monkeypatch):
+    kinds, emit = set(), emitter._loops_of
+    monkeypatch.setattr(
+        emitter, "_loops_of", lambda k, d: kinds.add(type(k).__name__) or emit(k, d)
+    )
+    for seed in range(family, 6 * len(KINDS), len(KINDS)):
+        outcome = run(seed)
+        assert outcome.status == ledger.PASSED, f"seed {seed}: {outcome.detail}"
+    assert kinds >= KINDS[family]
