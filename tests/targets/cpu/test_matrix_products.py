@@ -113,5 +113,5 @@ def test_a_product_has_work_for_64_threads(function, shapes):
     device = replace(CPU, lanes=16, threads=64)
     [(graph, _, _)] = plain_graphs(function, *map(torch.zeros, shapes), runs=False)
     [kernel] = [each for each in scheduled(graph, device).kernels if isinstance(each, Contraction)]
-    blocks, grain = vars(emitter._loops_of(kernel, device).sharing).values()
+    blocks, grain, _ = vars(emitter._loops_of(kernel, device).sharing).values()
     assert product(ceil_divide(a.extent, n) for a, n in blocks.items()) // grain >= 56

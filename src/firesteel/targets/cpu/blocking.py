@@ -1,19 +1,23 @@
-"""Chooses the blocks of a matrix product, for a device's caches and threads."""
+"""Chooses the tile and the blocks of a matrix product, for a device's caches and threads.
+
+None of these choices changes the order of a sum, but for a panel's depth.
+"""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from firesteel.ir.device import Device
-from firesteel.targets.cpu.multiply import Tile
+from firesteel.targets.cpu.multiply import Tile, tiles_for
 
 DEEPEST_PANEL = 1024  # terms that one register adds up, in which rounding errors grow
 USUAL_WIDTH, WIDEST_PANEL = 64, 256
 _PANEL_SHARE = 0.4  # of the cache. The rest is for rows, sums and what is fetched ahead.
 _BAND_BYTES = 24 << 10  # The sums of a band stay in the first-level cache for the epilogue.
-_TALLEST_BAND = 48
-# In cycles for an element.
-PACKING, _READING, _WAITING = 0.5, 0.04, 0.7
+_TALLEST_BAND = 56
+# In cycles for an element: to pack it, to read it where it lies, to wait for it from memory, and
+# to have it fetched ahead from there.
+_PACKING, _READING, _WAITING, _FETCHING = 0.5, 0.04, 0.7, 0.25
 _IMBALANCE = 0.1  # the share of one item for which the other threads wait in the end
 _ITEMS_FOR_A_THREAD = 16
 
@@ -23,56 +27,88 @@ class Shape:
     batch: int
     rows: int
     columns: int
-    depth: int  # of one panel
-    is_deeper: bool  # whether the sums take several panels, of which a thread can then keep none
+    widest: int  # of a panel
+    keeps_panel: bool  # whether a thread's next item may use the same panel, as it has all terms
     packs_rows: bool
-    band_multiple: int  # of rows, that the epilogue is quicker with
+    band_multiple: int = 1  # of rows, that the epilogue is quicker with
 
 
 class Blocking(NamedTuple):
+    tile: Tile
     width: int  # of a panel
     rows: int  # of an item
     band: int  # rows that are multiplied and finished together
+    setup: int  # about how many items take as long as packing a panel
 
 
 def deepest_panel(device: Device, packs_rows: bool) -> int:
     """It does not depend on the number of threads, so neither do results. Rows are packed anew for
     each panel, so panels are then shallow and wide."""
-    width = WIDEST_PANEL if packs_rows else USUAL_WIDTH
-    return min(int(device.cache_bytes * _PANEL_SHARE) // (4 * width), DEEPEST_PANEL)
+    return min(_room(device) // (WIDEST_PANEL if packs_rows else USUAL_WIDTH), DEEPEST_PANEL)
 
 
-def choose_blocking(shape: Shape, tile: Tile, device: Device) -> Blocking:
-    step = tile.vectors * device.lanes
-    room = int(device.cache_bytes * _PANEL_SHARE) // (4 * max(shape.depth, 1))
-    widest = max(min(room, WIDEST_PANEL, shape.columns + step - 1), step)
-    tiles = -(-max(shape.rows, 1) // tile.height)
+def widest_panel(device: Device, depth: int) -> int:
+    return min(_room(device) // depth, WIDEST_PANEL)
 
-    def cycles(option: tuple[int, int]) -> float:
-        width, blocks = option
-        rows, columns = -(-tiles // blocks) * tile.height, min(width, shape.columns)
-        reading = PACKING if shape.packs_rows else _READING
-        item = rows * columns / (2 * device.lanes) + columns * PACKING + rows * reading
-        items = shape.batch * -(-shape.columns // width) * blocks
-        first = columns * _WAITING  # Nothing has fetched a thread's first panel.
-        if shape.is_deeper:
-            return item * (-(-items // device.threads) + _IMBALANCE)
-        whole = shape.batch * blocks * shape.columns / columns
-        return first + item * max(whole / device.threads, 1)
 
-    def counts(width: int) -> range:
-        fewest = -(-4 * shape.rows * width // (device.cache_bytes // 2)) if shape.is_deeper else 1
-        return range(max(fewest, 1), max(min(tiles, fewest + 2 * device.threads), fewest, 1) + 1)
+def _room(device: Device) -> int:
+    return int(device.cache_bytes * _PANEL_SHARE) // 4
 
-    options = [(width, n) for width in range(step, widest + 1, step) for n in counts(width)]
-    width, blocks = min(options, key=cycles) if shape.columns else options[0]
-    unit = math.lcm(tile.height, shape.band_multiple)
-    unit = unit if tiles * tile.height >= blocks * unit else tile.height
+
+def _pieces(whole: int, piece: int) -> int:
+    return max(-(-whole // piece), 1)
+
+
+def choose_blocking(shape: Shape, device: Device) -> Blocking:
+    options = [
+        (tile, width, blocks)
+        for tile in tiles_for(shape.columns, device.lanes)
+        for width in _widths(shape, tile.vectors * device.lanes)
+        for blocks in _block_counts(shape, device, tile, width)
+    ]
+    tile, width, blocks = min(options, key=lambda each: _cycles(shape, device, *each))
+    rows = _pieces(_pieces(shape.rows, tile.height), blocks) * tile.height
     tallest = _TALLEST_BAND if shape.packs_rows else min(_BAND_BYTES // (4 * width), _TALLEST_BAND)
-    band = max(tallest // unit, 1) * unit
-    if not shape.is_deeper:  # A thread keeps its panel, so small items cost nothing.
-        panels = shape.batch * -(-shape.columns // width)
-        blocks = max(blocks, -(-_ITEMS_FOR_A_THREAD * device.threads // max(panels, 1)))
-    rows = -(-tiles // blocks) * tile.height
-    band = min(band, -(-rows // unit) * unit)
-    return Blocking(width, -(-rows // band) * band, band)
+    unit = math.lcm(tile.height, shape.band_multiple)
+    unit = unit if rows % unit == 0 and unit <= _TALLEST_BAND else tile.height
+    band = _pieces(rows, _pieces(rows, tallest) * unit) * unit
+    bands = _pieces(rows, band)
+    if shape.keeps_panel:  # Smaller items then cost nothing, and even out the threads.
+        items = shape.batch * _pieces(shape.columns, width) * _pieces(shape.rows, band)
+        bands = max(min(bands, items // (_ITEMS_FOR_A_THREAD * device.threads)), 1)
+    rows = bands * band
+    setup = (_PACKING + _WAITING) * 2 * device.lanes / rows if shape.keeps_panel else 0
+    return Blocking(tile, width, rows, band, math.ceil(setup))
+
+
+def _widths(shape: Shape, strip: int) -> range:
+    return range(strip, max(min(shape.widest, shape.columns + strip - 1), strip) + 1, strip)
+
+
+def _block_counts(shape: Shape, device: Device, tile: Tile, width: int) -> list[int]:
+    """From the fewest whose sums fit the cache: those that fill another turn of the threads."""
+    panels = max(shape.batch, 1) * _pieces(shape.columns, width)
+    if shape.keeps_panel:  # A thread's items go through one panel's rows, and then the next's.
+        return [min(_pieces(device.threads, panels), _pieces(shape.rows, tile.height))]
+    fewest = _pieces(4 * shape.rows * width, device.cache_bytes // 2)
+    first = _pieces(panels * fewest, device.threads)
+    counts = (turns * device.threads // panels for turns in range(first, first + 4))
+    most = _pieces(shape.rows, tile.height)
+    return sorted({fewest, *(count for count in counts if fewest < count <= most)})
+
+
+def _cycles(shape: Shape, device: Device, tile: Tile, width: int, blocks: int) -> float:
+    """Of the busiest thread, for one term of every sum."""
+    tiles, vectors = _pieces(shape.rows, tile.height), _pieces(shape.columns, device.lanes)
+    whole, rest = divmod(vectors, tile.vectors)
+    across = whole * tile.cycles + (Tile(tile.height, rest).cycles if rest else 0)
+    columns, panels = min(width, vectors * device.lanes), _pieces(shape.columns, width)
+    share = columns / (vectors * device.lanes)  # of one whole panel in all
+    rows = _pieces(tiles, blocks) * tile.height
+    reading = _PACKING if shape.packs_rows else _READING
+    item = rows * (across * share / tile.height + reading) + columns * _PACKING
+    # Nothing has fetched a thread's first panel, and another core may have its rows.
+    waiting = columns * _WAITING + rows * _FETCHING
+    if shape.keeps_panel:
+        return waiting + item * max(shape.batch * blocks / share / device.threads, 1)
+    return waiting + item * (_pieces(shape.batch * panels * blocks, device.threads) + _IMBALANCE)

@@ -96,6 +96,7 @@ def _emit_entry(function: Function, kernel: Kernel, loops: Loops) -> None:
             point.index(points_in(kernel.outer)) > 0, point.index(count), 0
         ),
         Step.GRAIN: point.index(sharing.grain),
+        Step.SETUP: point.index(sharing.setup),
         Step.SCRATCH: point.index([*_scratch_offsets(loops)][-1]),
     }
     for position, value in fields.items():

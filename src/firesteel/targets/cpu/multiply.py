@@ -33,15 +33,8 @@ class Tile(NamedTuple):
         return max(self.height * self.vectors / _FMAS_A_CYCLE, loads, _FMA_LATENCY) + loads / 8
 
 
-def best_tile(rows: int, columns: int, lanes: int) -> Tile:
-    vectors = max(-(-columns // lanes), 1)
-
-    def cycles(tile: Tile) -> float:
-        whole, rest = divmod(vectors, tile.vectors)
-        across = whole * tile.cycles + (Tile(tile.height, rest).cycles if rest else 0)
-        return -(-max(rows, 1) // tile.height) * across
-
-    return min((Tile(*each) for each in _SHAPES[lanes] if each[1] <= vectors), key=cycles)
+def tiles_for(columns: int, lanes: int) -> list[Tile]:
+    return [Tile(*each) for each in _SHAPES[lanes] if (each[1] - 1) * lanes < max(columns, 1)]
 
 
 class Operands(NamedTuple):

@@ -152,6 +152,7 @@ class Sharing:
 
     blocks: dict[Atom, int]
     grain: int  # the fewest items for a thread
+    setup: int = 0  # as many items as it costs a thread to turn to another's
 
 
 def share(steps: dict[Atom, int], points_within: int, work_per_point: int) -> Sharing:

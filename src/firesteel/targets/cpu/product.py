@@ -17,7 +17,7 @@ from firesteel.ir.index import Atom, Index, Poly, axis, hint, points_in
 from firesteel.ir.kinds.contraction import PanelContraction, plain_load
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import TRUE, Expr, load, rewrite, values_in, walk
-from firesteel.targets.cpu.blocking import Shape, choose_blocking, deepest_panel
+from firesteel.targets.cpu.blocking import Shape, choose_blocking, deepest_panel, widest_panel
 from firesteel.targets.cpu.blocks import (
     SPARE,
     Block,
@@ -32,7 +32,7 @@ from firesteel.targets.cpu.blocks import (
 from firesteel.targets.cpu.builder import Value
 from firesteel.targets.cpu.loops import Nest, Ranges
 from firesteel.targets.cpu.memory import LINE_FLOATS
-from firesteel.targets.cpu.multiply import Operands, best_tile, list_rows
+from firesteel.targets.cpu.multiply import Operands, list_rows
 from firesteel.targets.cpu.panels import Panels
 from firesteel.targets.cpu.plan import THREAD_WORK, Sharing
 from firesteel.targets.cpu.point import Point
@@ -79,17 +79,14 @@ class Product:
         )
         if isinstance(self.row.extent, Poly):  # The next call may have many more.
             rows = max(rows, _FEWEST_SYMBOLIC_ROWS)
-        tile, is_transposed = (
-            best_tile(rows, columns, lanes),
-            stride(kernel.stores[0].index, self.column) != 1,
-        )
-        multiple = lanes if is_transposed and tile.height % 2 == 0 else 1
-        shape = Shape(batch, rows, columns, depth, not self.keeps_panel, not self.run, multiple)
-        width, height, self.band = choose_blocking(shape, tile, self.device)
+        multiple = 1 if stride(kernel.stores[0].index, self.column) == 1 else lanes
+        widest = widest_panel(self.device, depth)
+        shape = Shape(batch, rows, columns, widest, self.keeps_panel, not self.run, multiple)
+        tile, width, height, self.band, setup = choose_blocking(shape, self.device)
         self.panels = Panels(self.column, width, tile, lanes)
         work = min(height, rows) * min(width, columns) * depth
         blocks = {**self.batch.lengths, self.column: width, self.row: height}
-        self.sharing = Sharing(blocks, max(2 * THREAD_WORK // max(work, 1), 1))
+        self.sharing = Sharing(blocks, max(2 * THREAD_WORK // max(work, 1), 1), setup)
         taps = math.prod(self.depth.room[each.args[0]] for each in self.taps)
         self.panel = scratch("panel", depth * width)
         self.sums = scratch("sums", (self.band if self.keeps_panel else height) * width)

@@ -14,18 +14,19 @@ RUN = "firesteel_run"
 NO_MEMORY, NO_STORAGE = 0xFF, 0xFE  # as the low byte of a status
 LINE = 8  # words in a line of the cache
 _TAKEN_BITS = 40  # of a cursor. The others hold the number of the kernel that it counts for.
-_PAUSES = 8  # between two looks for work
-_PATIENCE = 256  # looks, after which a thread lets others have its core
+_PAUSES = 32  # between two looks for work
+_PATIENCE = 128  # looks, after which a thread lets others have its core
 
 
 class Step(IntEnum):
-    """The words that describe one kernel of a call. Its entry point fills in the first four."""
+    """The words that describe one kernel of a call. Its entry point fills in all but the last."""
 
     TASK = 0  # (start, stop, arguments, scratch, whether the scratch is new to it, status)
     ITEMS = 1
     GRAIN = 2  # the fewest items that are worth a thread
-    SCRATCH = 3  # bytes for each thread
-    ARGUMENTS = 4
+    SETUP = 3  # as many items as it costs a thread to join in another's range
+    SCRATCH = 4  # bytes for each thread
+    ARGUMENTS = 5
 
 
 class _State(IntEnum):
@@ -192,7 +193,7 @@ def _work(function: Function) -> None:
             with function.when(done > 0):
                 function.emit(f"atomicrmw add {word(state, _State.DONE)}, {done} acq_rel", "i64")
             with function.when(done.eq(0)):
-                _wait(looks.get())
+                _wait(state, end.get(), looks.get())
             looks.set(looks.get() + 1)
     function.call("free", "void", SCALAR, block)
     function.do("ret void")
@@ -216,6 +217,9 @@ def _drain(
             seen = _observe(cursor)
             start = first + function.intrinsic("smax", seen - mark, 0)
             leave_if(start >= last)  # as it also is once a later step has the cursor
+            # Whoever has begun a range sees it through, and is only helped where that pays.
+            is_helping = done.get().eq(0) & (start > first)
+            leave_if(is_helping & (last - start <= _read(step, Step.SETUP)))
             half = function.intrinsic("smax", (last - start) >> 1, fewest)
             stop = function.intrinsic("smin", start + half, last)
             with function.when(_exchange(cursor, seen, mark + stop - first)):
@@ -229,9 +233,14 @@ def _drain(
     return done.get()
 
 
-def _wait(looks: Value) -> None:
+def _wait(state: Value, end: Value, looks: Value) -> None:
+    """A look at a cursor slows its owner, so they are few."""
     function = looks.function
-    for _ in range(_PAUSES if "sse2" in function.module.features else 0):
-        function.call("llvm.x86.sse2.pause", "void", SCALAR)
+    pauses = function.variable(function.constant(_PAUSES, "i64"))
+    with function.repeat() as leave_if:
+        leave_if((_observe(word(state, _State.DONE)) >= end) | pauses.get().eq(0))
+        pauses.set(pauses.get() - 1)
+        if "sse2" in function.module.features:
+            function.call("llvm.x86.sse2.pause", "void", SCALAR)
     with function.when(looks > _PATIENCE, rarely=True):
         function.call("sched_yield", "i32", SCALAR)

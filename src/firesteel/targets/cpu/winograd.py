@@ -15,6 +15,7 @@ from firesteel.ir.index import Atom, Index, axis, hint, points_in, symbol
 from firesteel.ir.kinds.contraction import WinogradContraction
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import Expr, load, rewrite, value_of
+from firesteel.targets.cpu.blocking import Shape, choose_blocking
 from firesteel.targets.cpu.blocks import (
     SPARE,
     Block,
@@ -28,19 +29,17 @@ from firesteel.targets.cpu.blocks import (
 from firesteel.targets.cpu.builder import Value
 from firesteel.targets.cpu.loops import Nest, Ranges
 from firesteel.targets.cpu.memory import LINE_FLOATS
-from firesteel.targets.cpu.multiply import Operands, best_tile, list_rows
+from firesteel.targets.cpu.multiply import Operands, list_rows
 from firesteel.targets.cpu.panels import Panels
 from firesteel.targets.cpu.plan import Sharing
 from firesteel.targets.cpu.point import Point
 
 SIDE, POINTS = 4, 16
-BAND, WIDTH = 48, 64  # patches that are multiplied together, and columns
+WIDEST = 128  # of a panel, each of whose columns has sums for every point
 _CACHE_FOR_A_CHANNEL = (
     8 << 10
 )  # of a stretch: its weights, patches and pixels, and as much to spare
 _CHANNELS_AT_ONCE = 16  # whose windows are packed before they are transformed
-_ITEMS_FOR_A_THREAD = 8
-_MANY_BANDS = 8  # repay a panel that is twice as wide
 
 _WEIGHTS, _POINT, _TERM, _PIXEL_ROW = map(unknown, ("weights", "point", "term", "pixel_row"))
 # A row of points is one row of a patch, plus or minus another.
@@ -69,21 +68,14 @@ class Winograd:
         self.patches = [self.image, *halves]
         self.patch = axis(SPARE + 1, points_in(self.patches))  # They are shared out as one axis.
         count, columns = max(hint(self.patch.extent), 1), hint(column.extent)
-        bands = -(-count // (BAND + BAND // 4))
-        are_many = min(bands, bands * columns // (2 * WIDTH * device.threads)) >= _MANY_BANDS
-        widest = min(WIDTH * (2 if are_many else 1), columns)
-        tile = best_tile(min(count, BAND + BAND // 4), min(columns, WIDTH), device.lanes)
-        strip = tile.vectors * device.lanes
-        self.panels = Panels(column, -(-widest // strip) * strip, tile, self.lanes)
-        self.band = -(-count // (bands * tile.height)) * tile.height
-        blocks = -(-_ITEMS_FOR_A_THREAD * device.threads * self.panels.width // columns)
-        self.sharing = Sharing(
-            {column: self.panels.width, self.patch: max(bands // blocks, 1) * self.band}, 1
-        )
+        shape = Shape(1, count, columns, WIDEST, keeps_panel=True, packs_rows=True)
+        tile, width, rows, self.band, setup = choose_blocking(shape, device)
+        self.panels = Panels(column, width, tile, self.lanes)
+        self.sharing = Sharing({column: width, self.patch: rows}, 1, setup)
         deepest = device.cache_bytes // _CACHE_FOR_A_CHANNEL
         self.depth = Block([self.channel], cut([self.channel], deepest, _CHANNELS_AT_ONCE))
         # With one band, no weight is needed twice.
-        self.keeps_weights = bands > 1 or not isinstance(self.patch.extent, int)
+        self.keeps_weights = count > self.band or not isinstance(self.patch.extent, int)
         self._lay_out_scratch()
 
     def _lay_out_scratch(self) -> None:
