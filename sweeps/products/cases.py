@@ -74,6 +74,13 @@ def depthwise(draw: random.Random) -> Case:
     return _convolution(draw, draw.choice([8, 19, 32, 100]), widths, *_shape(draw))
 
 
+def patches(draw: random.Random) -> Case:
+    """Windows that do not meet."""
+    widths, side = (draw.choice([3, 16, 70]), draw.choice([8, 40])), draw.choice([2, 3])
+    window, pixels = [draw.choice([1, side])] * 2, [draw.randint(1, 19) for _ in range(2)]
+    return _convolution(draw, draw.choice([1, 1, 2]), widths, window, pixels, (side,))
+
+
 def winograd(draw: random.Random) -> Case:
     widths = draw.choice([32, 40, 64, 150]), draw.choice([32, 35, 80, 130])
     pixels = [draw.randint(11, 26) for _ in range(2)]
@@ -140,4 +147,4 @@ def attention(draw: random.Random) -> Case:
     return Case(attend, inputs, masking)
 
 
-FAMILIES = dense, depthwise, winograd, matrices, few_rows, long_sums, quantised, attention
+FAMILIES = dense, depthwise, winograd, matrices, few_rows, long_sums, quantised, attention, patches

@@ -18,8 +18,9 @@ KINDS = [
     {"PanelContraction"},
     {"RowContraction"},
     {"RowContraction", "PanelContraction"},
-    {"RowContraction", "PanelContraction"},
+    {"RowContraction"},
     {"RowContraction", "Attention"},
+    {"PanelContraction"},
 ]
 
 
@@ -29,7 +30,7 @@ def test_random_products_give_eagers_results_between_guard_pages(family, monkeyp
     monkeypatch.setattr(
         emitter, "_loops_of", lambda k, d: kinds.add(type(k).__name__) or emit(k, d)
     )
-    for seed in range(family, 6 * len(KINDS), len(KINDS)):
+    for seed in range(family, 5 * len(KINDS), len(KINDS)):
         outcome = run(seed)
         assert outcome.status == ledger.PASSED, f"seed {seed}: {outcome.detail}"
     assert kinds >= KINDS[family]

@@ -20,7 +20,7 @@ from firesteel.ir.verifier import verify
 from firesteel.lowering.graph import Graph, Layout, Region
 from firesteel.lowering.lower import lower
 from firesteel.reporting.records import GraphRecord, KernelRecord
-from firesteel.runtime.builds import Built, KeyValueStore, start_all
+from firesteel.runtime.builds import Built, Job, KeyValueStore, start_all
 from firesteel.runtime.plan import Targets, build_now, jobs_of, load, make_plan, start_building
 from firesteel.schedule.layouts import dimension_order
 from firesteel.schedule.passes import passes
@@ -37,7 +37,7 @@ class Pipeline:
     store: KeyValueStore
     dump: Dump | None = None
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    _started: list[object] = field(default_factory=list)  # builds, kept for loading
+    _started: dict[Job, object] = field(default_factory=dict)  # builds, kept for loading
 
     def compile(
         self,
@@ -134,7 +134,8 @@ class Pipeline:
         return Branch(replace(self, dump=None).compile(constant.graph), constant.returns_one)
 
     def _build_ahead(self, code: Code) -> None:
-        self._started.append(start_all(jobs_of(code), self.store))
+        jobs = [job for job in jobs_of(code) if job not in self._started]
+        self._started.update(dict.fromkeys(jobs, start_all(jobs, self.store)))
 
     def _targets(self, devices: Devices) -> Targets:
         later = partial(build_now, self.store)

@@ -112,7 +112,10 @@ def dot(
     left, right = cast(left, DType.float32), cast(right, DType.float32)
     if not inner:
         return rest.stage(left * right, [], order)
-    if len(right.axes.difference(inner, left.axes)) != 1:  # It has but one column.
+    columns = right.axes.difference(inner, left.axes)
+    if len(columns) > 1:
+        raise Unsupported
+    if not columns:
         return rest.stage(reduce("sum", left * right), inner, order)
     rows = points_in(each for each in rest.axes() if each not in right.axes)
     is_one_sum = len(inner) == 1 and hint(inner[0].extent) <= 8 * LONGEST_PART  # in one register

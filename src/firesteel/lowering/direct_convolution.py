@@ -6,22 +6,25 @@ An image is seen as [batch, groups, channels, *pixels], and a weight as [groups,
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from firesteel.ir.algebra import (
+    at_most,
     ceil_divide,
+    dense_strides,
     exact_quotient,
     floor_divide,
     modulo,
     within,
 )
 from firesteel.ir.dtypes import DType
-from firesteel.ir.index import Index, axis, coordinate, hint, product
+from firesteel.ir.index import Index, axis, coordinate, dot, hint, product
 from firesteel.ir.kinds import contraction
 from firesteel.ir.kinds.contraction import WindowContraction, WinogradContraction
 from firesteel.ir.memory import View
 from firesteel.ir.program import Store
-from firesteel.ir.scalar import TRUE, Expr, cast, holds, inside, where
+from firesteel.ir.scalar import TRUE, Expr, cast, holds, inside, load, where
 from firesteel.lowering import cpu_products
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.cpu_products import in_order
@@ -92,6 +95,9 @@ class Convolution:
             padding = [2 - pad for pad in self.padding]
             reverse = replace(self, weight=_turned(self.weight), padding=padding)
             return reverse.by_winograd(self._image(grad, outs), sizes)
+        is_apart = all(map(at_most, self.window, self.strides)) and max(self.strides) > 1
+        if is_apart and not self.is_narrow and all(pad == 0 for pad in self.padding):
+            return self._by_windows(grad, sizes)
         halves = [
             n
             for size, s in zip(sizes[2:], self.strides, strict=True)
@@ -117,6 +123,24 @@ class Convolution:
         return self._element(
             replace(joined, strides=(*result.strides[:3], *result.strides[4::2])), sizes
         )
+
+    def _by_windows(self, grad: View, sizes: Sequence[Index]) -> Expr:
+        """The input's gradient, if no two windows meet: each pixel gives all of one window."""
+        (groups, outs, channels), taps = self.weight.sizes[:3], range(3, self.weight.rank)
+        weight = in_order(self.site, self.weight, self.weight.dtype, [0, 1, *taps, 2])
+        width, counts = product(self.weight.sizes[2:]), map(ceil_divide, sizes[2:], self.strides)
+        space = self.site.space([sizes[0], groups, width, *counts, outs])
+        image, group, column, *pixel, out = space.at
+        left = self._padded(self._image(grad, outs), [image, group, out], pixel)
+        right = load(weight.buffer, weight.address([group, out, *[0] * (weight.rank - 2)]) + column)
+        result = self._contracted(space, left, right, self._channels_last(len(sizes) + 1))
+        image, channel, *pixel = self.site.space(sizes).at
+        tap = list(map(modulo, pixel, self.strides))
+        exists = reduce(Expr.__and__, map(inside, tap, self.window))
+        place = [*map(within, tap, self.window), modulo(channel, channels)]
+        column = dot(place, dense_strides([*self.window, channels]))
+        at = image, floor_divide(channel, channels), column, *map(floor_divide, pixel, self.strides)
+        return where(exists, self.site.load(result, at, exists), 0)
 
     def weight_gradient(self, grad: View, x: View) -> Expr:
         (groups, outs, channels), rank = self.weight.sizes[:3], self.weight.rank

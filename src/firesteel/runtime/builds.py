@@ -29,7 +29,7 @@ class KeyValueStore(Protocol):
 class Job:
     """`builder` names, as "module:function", a `function(source, target) -> bytes`.
 
-    `target` is plain data or a dataclass of it. `toolchain` only goes into the cache key.
+    `target` is hashable plain data, or a dataclass of it. `toolchain` only goes into the cache key.
     """
 
     builder: str
@@ -67,8 +67,8 @@ def build_all(jobs: Sequence[Job], cache: KeyValueStore) -> list[Built]:
 
 def start_all(jobs: Sequence[Job], cache: KeyValueStore) -> Callable[[], list[Built]]:
     """The workers build while the caller goes on. Gives a function that waits for the results."""
-    keys = [cache.key(job=job) for job in jobs]
-    distinct = dict(zip(keys, jobs, strict=True))
+    keys = {job: cache.key(job=job) for job in dict.fromkeys(jobs)}  # Kernels share their helpers.
+    distinct = {key: job for job, key in keys.items()}
     results = {key: built for key in distinct if (built := _recall(cache, key))}
     missing = {key: job for key, job in distinct.items() if key not in results}
     # The longest go first, so that no worker is left alone with a long one at the end.
@@ -82,7 +82,7 @@ def start_all(jobs: Sequence[Job], cache: KeyValueStore) -> Callable[[], list[Bu
         for key, outcome in zip(rest, _pool.run(rest), strict=True):
             _remember(cache, key, outcome)
             results[key] = Built(outcome.code, outcome.error, cached=False)
-        return [results[key] for key in keys]
+        return [results[keys[job]] for job in jobs]
 
     return partial(wait, _pool.start(requests))
 

@@ -42,6 +42,15 @@ def test_padding_that_crops_or_is_not_zeros(randn, padding, value):
     check(convolve, randn(1, 16, 6, 7), randn(20, 16, 2, 2), **CLOSE)
 
 
+@pytest.mark.parametrize(("stride", "library"), [((2, 2), []), ((2, 1), ["convolution"])])
+def test_a_transposed_convolution_is_never_a_plain_loop(randn, stride, library):
+    def upsample(x, weight):
+        return F.conv_transpose2d(x, weight, stride=stride).relu()
+
+    report = check(upsample, randn(1, 16, 9, 9), randn(16, 20, 2, 2), library=library, **CLOSE)
+    assert len(report["library_calls"]) == len(library)
+
+
 def test_winograds_algorithm_is_about_as_precise_as_eager_mode(randn):
     x, weight = randn(2, 200, 13, 12).relu(), randn(40, 200, 3, 3)
     check_by_float64(lambda *given: F.conv2d(*given, padding=1), x.requires_grad_(), weight)

@@ -90,7 +90,7 @@ class Direct:
         self._unroll_last(WIDEST_SHUFFLE)
         self.vector_axis = self.summed[-1]
         self.lanes = lanes_for(self.vector_axis, self.native_lanes)
-        widest = min(self.registers // height, 8) if height > 1 else 4
+        widest = min(self.registers // height, 8 if height > 1 or self.unrolled else 4)
         self.tile[column] = max(min(widest, hint(column.extent)), 1)
         size = self.weight[0].dtype.size if self.weight else 4
         unit = math.lcm(self.tile[column], LINE_FLOATS)

@@ -9,6 +9,7 @@ from firesteel.targets.cpu.memory import CACHE_LINE, prefetch
 from firesteel.targets.cpu.runner import word
 
 UNROLLING = 4
+SPARE_ROWS = 8  # in a table of rows, which are enough to fill any last tile
 _FMA_LATENCY, _FMAS_A_CYCLE, _LOADS_A_CYCLE = 4, 2, 2
 # With its operands, a tile must fit the vector registers: 32 of 16 lanes, or else 16.
 _SHAPES = {
@@ -38,7 +39,7 @@ def tiles_for(columns: int, lanes: int) -> list[Tile]:
 
 
 class Operands(NamedTuple):
-    """sums[r * sums_step + c] (+)= starts[r * runs + j][k * step]
+    """sums[r * sums_step + c] (+)= starts[j * (rows + SPARE_ROWS) + r][k * step]
                                       * panel[j * run_step + k * panel_step + c]
 
     over j < runs and k < length, of which neither is 0. `starts` is a table of addresses. Rows are
@@ -59,10 +60,10 @@ class Operands(NamedTuple):
 
 
 def list_rows(starts: Value, first: Value, step: Value, count: Value) -> None:
-    """For rows that lie evenly. The table needs room for seven entries more."""
+    """For rows that lie evenly. It writes up to `SPARE_ROWS` entries more."""
     function = starts.function
-    with function.loop(0, count, 8) as row:
-        offsets = (function.vector(range(8), "i64") + row) * (step * 4)
+    with function.loop(0, count, SPARE_ROWS) as row:
+        offsets = (function.vector(range(SPARE_ROWS), "i64") + row) * (step * 4)
         function.store(word(starts, row), offsets + first.cast("ptrtoint", "i64"))
 
 
@@ -99,8 +100,8 @@ def _multiply(function: Function, lanes: int, height: int, vectors: int) -> None
         zero = function.constant(0, "float", lanes)
         totals = [[function.variable(zero) for _ in range(vectors)] for _ in range(height)]
         with function.loop(0, given.runs) as run:
-            entries = (word(given.starts, (top + row) * given.runs + run) for row in range(height))
-            rows = [function.load(entry, "ptr") for entry in entries]
+            entries = word(given.starts, run * (given.rows + SPARE_ROWS) + top)
+            rows = [function.load(word(entries, row), "ptr") for row in range(height)]
             line = function.variable(at(given.panel, run * given.run_step))
             offset = function.variable(function.constant(0, "i64"))
 

@@ -32,7 +32,7 @@ from firesteel.targets.cpu.blocks import (
 from firesteel.targets.cpu.builder import Value
 from firesteel.targets.cpu.loops import Nest, Ranges
 from firesteel.targets.cpu.memory import LINE_FLOATS
-from firesteel.targets.cpu.multiply import Operands, list_rows
+from firesteel.targets.cpu.multiply import SPARE_ROWS, Operands, list_rows
 from firesteel.targets.cpu.panels import Panels
 from firesteel.targets.cpu.plan import THREAD_WORK, Sharing
 from firesteel.targets.cpu.point import Point
@@ -40,7 +40,7 @@ from firesteel.targets.cpu.runner import word
 
 SHORTEST_RUN = 8  # of neighbouring terms, for rows to be read where they lie
 _FEWEST_SYMBOLIC_ROWS = 96
-_FIRST_SUM = unknown("first_sum")  # of a band
+_FIRST_SUM, _BAND_ROWS = unknown("first_sum"), unknown("band_rows")
 
 
 def _run_among(axes: Sequence[Atom], left: Expr) -> Atom | None:
@@ -90,7 +90,7 @@ class Product:
         taps = math.prod(self.depth.room[each.args[0]] for each in self.taps)
         self.panel = scratch("panel", depth * width)
         self.sums = scratch("sums", (self.band if self.keeps_panel else height) * width)
-        self.starts = scratch("starts", self.band * taps + LINE_FLOATS, DType.int64)
+        self.starts = scratch("starts", (self.band + SPARE_ROWS) * taps, DType.int64)
         # A band's rows, or else the zeros that a masked run is read from.
         spaced = (depth + LINE_FLOATS) * (self.band + LINE_FLOATS)
         self.packed_rows = scratch("packed_rows", depth if self.run else spaced)
@@ -152,17 +152,23 @@ class Product:
         (read,) = rewrite([whole], Substitution(lines.place | {self.run: 0}))
         mask, zeros = read.args[0] if read.args else TRUE, point.address(self.packed_rows, 0)
 
-        def write(at: Point) -> None:
-            start = zeros if read.index is None else at.address(read.attr, read.index)
-            entry = at.address(self.starts, lines.position * taps + flat_position(self.taps))
-            function.store(entry, function.select(at.value(mask), start, zeros))
+        zeros = zeros.cast("ptrtoint", "i64")
+        with function.loop(0, point.index(taps)) as tap:
+            spare = word(
+                point.address(self.starts, 0), tap * (last - first + SPARE_ROWS) + last - first
+            )
+            function.store(spare, function.splat(zeros, SPARE_ROWS))
 
-        with lines.over(point, first, last) as line:
-            Nest([mask]).run(line, [*lines.axes, *self.taps], write)
-        height, count = self.panels.tile.height, point.index(taps)
-        rounded = function.binary("udiv", last - first + (height - 1), height) * height
-        with function.loop((last - first) * count, rounded * count) as entry:
-            function.store(word(point.address(self.starts, 0), entry), zeros)
+        def write(at: Point) -> None:
+            start = zeros
+            if read.index is not None:
+                start = at.address(read.attr, read.index, per_lane=True).cast("ptrtoint", "i64")
+            entry = flat_position(self.taps) * (_BAND_ROWS + SPARE_ROWS) + lines.position
+            at.store(self.starts, entry, [function.select(at.value(mask), start, zeros)])
+
+        nest = Nest([mask], next(iter(lines.axes), None), self.device.lanes // 2)
+        with lines.over(bound(point, {_BAND_ROWS: last - first}), first, last) as line:
+            nest.run(line, [*self.taps, *lines.axes], write)
 
     @property
     def _packed_steps(self) -> tuple[Index, Index]:

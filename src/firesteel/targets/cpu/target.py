@@ -11,6 +11,7 @@ from firesteel.compat import private
 from firesteel.diagnose import kernel_map
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
+from firesteel.ir.kinds.structured import Structured
 from firesteel.ir.memory import Buffer
 from firesteel.ir.origin import Origin
 from firesteel.ir.program import Kernel
@@ -63,7 +64,7 @@ class CpuTarget(Target):
         module, failures = emit_kernel(kernel, name, self.chip.features, self.device)
         helpers, layout = tuple(module.shared.values()), argument_format(kernel)
         is_large = any(each.typical_bytes >= _LARGE_RESULT for each in kernel.writes)
-        details = failures, tuple(module.shared), is_large or bool(kernel.fixed_axes)
+        details = failures, tuple(module.shared), is_large or isinstance(kernel, Structured)
         return Code(name, str(module), BUILDER, self.chip, toolchain(), layout, details, helpers)
 
     def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
