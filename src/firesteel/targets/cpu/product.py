@@ -56,11 +56,15 @@ def _run_among(axes: Sequence[Atom], left: Expr) -> Atom | None:
 class Product:
     def __init__(self, kernel: PanelContraction, device: Device) -> None:
         self.kernel, self.device, self.column = kernel, device, kernel.column
-        self.rows = by_stride(kernel.rows, [(each.buffer, each.index) for each in kernel.stores])
+        summed = by_stride(kernel.inner, accesses_in(kernel.right))
+        packs_rows = _run_among(summed, kernel.left) is None
+        stored = [(each.buffer, each.index) for each in kernel.stores]
+        # Rows follow the memory of the result, unless more of the left operand is moved.
+        is_deep = packs_rows and hint(points_in(summed)) > 2 * hint(self.column.extent)
+        self.rows = by_stride(kernel.rows, accesses_in(kernel.left) if is_deep else stored)
         self.row = axis(SPARE + 1, points_in(self.rows))  # They are shared out as one axis.
         self.batch = Block(kernel.batch, dict.fromkeys(kernel.batch, 1))
-        summed = by_stride(kernel.inner, accesses_in(kernel.right))
-        deepest = deepest_panel(device, packs_rows=_run_among(summed, kernel.left) is None)
+        deepest = deepest_panel(device, packs_rows)
         self.depth = Block(summed, cut(summed, deepest, LINE_FLOATS))
         self.keeps_panel = not self.depth.lengths
         in_stretch = Substitution(self.batch.place | self.depth.place)

@@ -75,7 +75,10 @@ def _ragged(square: _Square, element: str, side: int) -> None:
         function.store(function.offset(staging, element, number * side), row)
     with function.loop(0, width) as column:
         row = function.load(function.offset(staging, element, column * side), element, side)
-        store_row(function.offset(target, element, column * target_step), row, lines)
+        place = function.offset(target, element, column * target_step)
+        for mask, condition in (None, height.eq(side)), (lines, height < side):
+            with function.when(condition):
+                store_row(place, row, mask)
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
