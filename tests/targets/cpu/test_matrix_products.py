@@ -11,6 +11,7 @@ from firesteel.ir.kinds.contraction import Contraction
 from firesteel.targets.cpu import emitter
 from tests.eager import check
 from tests.lowered import CPU, plain_graphs, scheduled
+from tests.references import check_by_float64
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
 
@@ -43,6 +44,10 @@ def test_bfloat16_sums_in_float32(randn):
     x, weight = randn(33, 900, dtype=torch.bfloat16), randn(70, 900, dtype=torch.bfloat16)
     result = firesteel.compile(F.linear, strict=True)(x, weight)
     torch.testing.assert_close(result, F.linear(x.double(), weight.double()).bfloat16())
+
+
+def test_a_long_sum_of_one_sign_is_about_as_precise_as_eager_modes(randn):
+    check_by_float64(F.linear, randn(100, 1024).abs(), randn(100, 1024).abs())
 
 
 def test_symbolic_sizes(randn):

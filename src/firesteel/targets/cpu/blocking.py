@@ -10,7 +10,7 @@ from typing import NamedTuple
 from firesteel.ir.device import Device
 from firesteel.targets.cpu.multiply import Tile, tiles_for
 
-DEEPEST_PANEL = 1024  # terms that one register adds up, in which rounding errors grow
+DEEPEST_PANEL = 1024  # terms
 USUAL_WIDTH, WIDEST_PANEL = 64, 256
 _PANEL_SHARE = 0.4  # of the cache. The rest is for rows, sums and what is fetched ahead.
 _BAND_BYTES = 24 << 10  # The sums of a band stay in the first-level cache for the epilogue.

@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from firesteel.ir.index import Index
-from firesteel.targets.cpu.builder import SCALAR, Function, Value
+from firesteel.targets.cpu.builder import SCALAR, Function, Value, Variable
 from firesteel.targets.cpu.lookahead import CHUNK, ENTRIES, PACE, PACE_BITS, POSITION
 from firesteel.targets.cpu.memory import CACHE_LINE, prefetch
 from firesteel.targets.cpu.runner import word
 
 UNROLLING = 4
+LONGEST_SUM = 192  # of terms in one register, where rounding errors pile up
 SPARE_ROWS = 8  # in a table of rows, which are enough to fill any last tile
 _FMA_LATENCY, _FMAS_A_CYCLE, _LOADS_A_CYCLE = 4, 2, 2
 # With its operands, a tile must fit the vector registers: 32 of 16 lanes, or else 16.
@@ -82,54 +83,82 @@ def multiply(lanes: int, tile: Tile, operands: Operands, columns: Value, extent:
 
 
 def _multiply(function: Function, lanes: int, height: int, vectors: int) -> None:
-    given = Operands(*function.parameters)
+    given, zero = Operands(*function.parameters), function.constant(0, "i64")
     position = function.variable(function.load(word(given.ahead, POSITION), "i64"))
-    pace = function.load(word(given.ahead, PACE), "i64")
-
-    def fetch_ahead() -> None:
-        for _ in range(Tile(height, vectors).fetches):
-            entry = word(word(given.ahead, ENTRIES), position.get() >> PACE_BITS)
-            for offset in range(0, CHUNK, CACHE_LINE):
-                prefetch(function.offset(function.load(entry, "ptr"), "i8", offset), level=2)
-            position.set(position.get() + pace)
-
-    def at(start: Value, count: Value | int) -> Value:
-        return function.offset(start, "float", count)
-
     with function.loop(0, given.rows, height) as top:
-        zero = function.constant(0, "float", lanes)
-        totals = [[function.variable(zero) for _ in range(vectors)] for _ in range(height)]
-        with function.loop(0, given.runs) as run:
-            entries = word(given.starts, run * (given.rows + SPARE_ROWS) + top)
-            rows = [function.load(word(entries, row), "ptr") for row in range(height)]
-            line = function.variable(at(given.panel, run * given.run_step))
-            offset = function.variable(function.constant(0, "i64"))
+        registers = _Registers(given, lanes, Tile(height, vectors), position)
+        adds, held = function.variable(given.adds), function.variable(zero)
+        with function.loop(0, given.runs) as run, function.loop(0, given.length, LONGEST_SUM) as k:
+            count = function.intrinsic("smin", given.length - k, LONGEST_SUM)
+            registers.add(top, run, k, count)
+            held.set(held.get() + count)
+            is_last = (run + 1).eq(given.runs) & (k + count).eq(given.length)
+            with function.when(is_last | (held.get() + count > LONGEST_SUM)):
+                registers.store(top, adds.get())
+                adds.set(zero + 1)
+                held.set(zero)
+    function.store(word(given.ahead, POSITION), position.get())
 
-            def add_products() -> None:
-                places = (at(line.get(), vector * lanes) for vector in range(vectors))
-                columns = [function.load(place, "float", lanes) for place in places]
-                for row, sums in zip(rows, totals, strict=True):
-                    factor = function.load(function.offset(row, "i8", offset.get()), "float")
-                    for column, total in zip(columns, sums, strict=True):
-                        total.set(function.intrinsic("fmuladd", factor, column, total.get()))
-                # Left to itself, LLVM would keep an address for each row and each unrolled term.
-                line.set(function.opaque(at(line.get(), given.panel_step)))
-                offset.set(function.opaque(offset.get() + given.step * 4))
 
-            with function.loop(0, given.length >> UNROLLING.bit_length() - 1):
-                fetch_ahead()
-                for _ in range(UNROLLING):
-                    add_products()
-            with function.loop(0, given.length & UNROLLING - 1):
-                add_products()
+def _at(start: Value, count: Value | int) -> Value:
+    return start.function.offset(start, "float", count)
+
+
+class _Registers:
+    def __init__(self, given: Operands, lanes: int, tile: Tile, position: Variable) -> None:
+        self.given, self.lanes, self.tile, self.position = given, lanes, tile, position
+        self.function = function = given.sums.function
+        self.zero = function.constant(0, "float", lanes)
+        self.totals = [
+            [function.variable(self.zero) for _ in range(tile.vectors)] for _ in range(tile.height)
+        ]
+
+    def add(self, top: Value, run: Value, first: Value, count: Value) -> None:
+        """So many terms of one run."""
+        function, given = self.function, self.given
+        entries = word(given.starts, run * (given.rows + SPARE_ROWS) + top)
+        rows = [function.load(word(entries, row), "ptr") for row in range(self.tile.height)]
+        line = function.variable(_at(given.panel, run * given.run_step + first * given.panel_step))
+        offset = function.variable(first * given.step * 4)
+        pace = function.load(word(given.ahead, PACE), "i64")
+        with function.loop(0, function.binary("udiv", count, UNROLLING)):
+            for _ in range(self.tile.fetches):
+                self._fetch_ahead(pace)
+            for _ in range(UNROLLING):
+                self._add_term(rows, line, offset)
+        with function.loop(0, function.binary("urem", count, UNROLLING)):
+            self._add_term(rows, line, offset)
+
+    def _fetch_ahead(self, pace: Value) -> None:
+        function, position = self.function, self.position.get()
+        chunk = function.load(word(word(self.given.ahead, ENTRIES), position >> PACE_BITS), "ptr")
+        for offset in range(0, CHUNK, CACHE_LINE):
+            prefetch(function.offset(chunk, "i8", offset), level=2)
+        self.position.set(position + pace)
+
+    def _add_term(self, rows: list[Value], line: Variable, offset: Variable) -> None:
+        function, lanes = self.function, self.lanes
+        places = (_at(line.get(), vector * lanes) for vector in range(self.tile.vectors))
+        columns = [function.load(place, "float", lanes) for place in places]
+        for row, sums in zip(rows, self.totals, strict=True):
+            factor = function.load(function.offset(row, "i8", offset.get()), "float")
+            for column, total in zip(columns, sums, strict=True):
+                total.set(function.intrinsic("fmuladd", factor, column, total.get()))
+        # Left to itself, LLVM would keep an address for each row and each unrolled term.
+        line.set(function.opaque(_at(line.get(), self.given.panel_step)))
+        offset.set(function.opaque(offset.get() + self.given.step * 4))
+
+    def store(self, top: Value, adds: Value) -> None:
+        """And start again from zero."""
+        function, given = self.function, self.given
         places = [
-            (at(at(given.sums, (top + row) * given.sums_step), vector * lanes), total)
-            for row, sums in enumerate(totals)
+            (_at(_at(given.sums, (top + row) * given.sums_step), vector * self.lanes), total)
+            for row, sums in enumerate(self.totals)
             for vector, total in enumerate(sums)
         ]
-        with function.when(given.adds.ne(0)):
+        with function.when(adds.ne(0)):
             for place, total in places:
-                total.set(function.load(place, "float", lanes) + total.get())
+                total.set(function.load(place, "float", self.lanes) + total.get())
         for place, total in places:
             function.store(place, total.get())
-    function.store(word(given.ahead, POSITION), position.get())
+            total.set(self.zero)
