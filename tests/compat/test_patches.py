@@ -310,11 +310,14 @@ def test_layers_of_one_class_share_the_guard_on_their_method():
     assert guards_of_layers(2).count("__code__") == guards_of_layers(6).count("__code__")
 
 
-@pytest.mark.skipif(RELEASE < (2, 11), reason="it does not")
-def test_torch_alone_guards_the_flags_of_hooks_that_are_not_there():
-    assert "_with_kwargs" not in guards_of_layers(2)
-    with switched_off("skip_hook_flags"):
-        assert "_with_kwargs" in guards_of_layers(2)
+def test_torch_alone_has_a_tree_of_guards_that_grows_with_the_model():
+    def growth():
+        few, many = (guards_of_layers(count).count("GuardManager") for count in (2, 3))
+        return many - few
+
+    assert growth() <= 1
+    with switched_off("flatten_guards"), empty_cache():
+        assert growth() >= 6
 
 
 @pytest.mark.skipif(RELEASE < (2, 11), reason="it does not")

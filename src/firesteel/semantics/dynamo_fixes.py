@@ -74,12 +74,6 @@ def guard_method(original: Original, instance: Any, *args: Any) -> Any:
     return source
 
 
-def skip_hook_flags(original: Original, builder: Any, guard: Any) -> None:
-    """A hook is entered in these only as it is added, which the guard on its own dict notices."""
-    if not str(getattr(guard.originating_source, "member", "")).endswith("_with_kwargs"):
-        original(builder, guard)
-
-
 def keep_maxlen(original: Original, builder: Any, value: Any) -> Any:
     """Not on `wrap_listlike`, which an earlier compile may have put in Dynamo's table of types."""
     variable = original(builder, value)

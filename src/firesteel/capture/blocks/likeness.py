@@ -15,6 +15,7 @@ from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper, _get_closure
 from torch._guards import Guard, Source
 
 from firesteel.capture.blocks.sources import is_under
+from firesteel.capture.flat_guards import create_guards
 from firesteel.compat.patches import RELEASE
 
 
@@ -36,8 +37,8 @@ class Likeness:
         name, value = self.root.name, builder.get(self.root)
         kind = builder.get_guard_manager_type(self.root, value)
         builder._cached_guard_managers[name] = tree.root.tuple_getitem_manager(0, name, value, kind)
-        for guard in sorted(self.guards, key=Guard.sort_key):
-            Guard(guard.originating_source, guard.create_fn).create(builder)
+        guards = sorted(self.guards, key=Guard.sort_key)
+        create_guards(builder, (Guard(g.originating_source, g.create_fn) for g in guards), name)
         tree.finalize()
         self._manager = tree.root
 

@@ -1,0 +1,279 @@
+"""The plain guards on a model's modules and weights, as one straight function.
+
+Dynamo keeps guards as a tree, with about ten nodes for each module. A step empties the caches, and
+the next call then waits for memory at every node: milliseconds, for a model that takes ten.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from traceback import walk_tb
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo.guards import TensorGuards
+from torch._dynamo import source as sources
+from torch._dynamo.guards import GuardBuilder
+from torch._guards import Guard, Source
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.nn import Module, Parameter
+
+from firesteel.compat.patches import RELEASE
+from firesteel.compat.patching import Original
+
+_DICTS = dict, OrderedDict
+_BUILT_IN = bool, int, float, str, tuple, list, dict, type(None)
+_ATTRIBUTES = sources.AttrSource, sources.UnspecializedParamBufferSource
+_ITEMS = sources.DictGetItemSource, sources.GetItemSource
+_SAME_OBJECT = sources.UnspecializedNNModuleSource, sources.UnspecializedBuiltinNNModuleSource
+
+
+def flatten_guards(original: Original, manager: Any, guards: Any, *rest: Any, **more: Any) -> Any:
+    builder, tree = original(manager, [], *rest, **more)
+    if builder.save_guards:  # Torch's own store of frames needs the whole tree.
+        return original(manager, guards, *rest, **more)
+    create_guards(builder, guards)
+    return builder, tree
+
+
+def create_guards(builder: Any, guards: Iterable[Guard], top: str | None = None) -> None:
+    """Those that are not plain go into the tree. No path starts above the source named `top`."""
+    paths = _Paths(builder, top)
+    for guard in guards:
+        if not (_is_needless(guard) or paths.take(guard)):
+            guard.create(builder)
+    for source, root in paths.roots:
+        text = f"the modules and weights of {source.name} are as they were"
+        manager = builder.get_guard_manager_from_source(source)
+        manager.add_lambda_guard(_checker(root), [text], *([None] if RELEASE >= (2, 11) else []))
+
+
+def _is_needless(guard: Guard) -> bool:
+    """A hook is entered in these only as it is added, which the guard on its own dict notices."""
+    is_on_hooks = guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+    return is_on_hooks and guard.name.endswith("_with_kwargs")
+
+
+@dataclass
+class _Place:
+    """An object at the end of a path."""
+
+    name: str
+    value: Any
+    tests: dict[tuple[str, str], None] = field(default_factory=dict)  # text before and after it
+    steps: dict[str, "_Place"] = field(default_factory=dict)
+    is_weight: bool = False
+
+    def step(self, text: str, name: str, value: Any) -> "_Place":
+        return self.steps.get(text) or self.steps.setdefault(text, _Place(name, value))
+
+    @property
+    def attributes(self) -> "_Place":
+        """To read them from here saves a call of `Module.__getattr__`'s hook for each."""
+        return self.step(".__dict__", f"{self.name}.__dict__", vars(self.value))
+
+    def require(self, before: str, after: str = "") -> None:
+        self.tests[before, after] = None
+
+
+class _Paths:
+    def __init__(self, builder: Any, top: str | None) -> None:
+        self._builder, self._top = builder, top
+        self._places: dict[str, _Place | None] = {}
+        self._weights: set[int] = set()
+        self.roots: list[tuple[Source, _Place]] = []
+
+    def take(self, guard: Guard) -> bool:
+        """Whether the guard is plain, and has been added to the tests of its place."""
+        kind, given = guard.create_fn_name(), getattr(guard.create_fn, "keywords", {})
+        if kind not in _KINDS or guard.is_specialized_nn_module():
+            return False
+        place = self._place_of(guard.originating_source)
+        return place is not None and _KINDS[kind](self, place, guard, given)
+
+    def _place_of(self, source: Any) -> _Place | None:
+        while type(source) in _SAME_OBJECT:
+            source = source.base
+        if source.name not in self._places:
+            place = self._places[source.name] = self._step_to(source) or self._root_at(source)
+            if place and self._builder.requires_key_order_guarding(source):
+                if type(place.value) in _DICTS and all(map(_is_literal, place.value)):
+                    self._type(place)
+                    place.require("list(dict.keys(", f")) == {[*dict.keys(place.value)]!r}")
+                else:
+                    self._places[source.name] = None
+        return self._places[source.name]
+
+    def _step_to(self, source: Any) -> _Place | None:
+        if type(source) not in _ATTRIBUTES + _ITEMS or source.name == self._top:
+            return None
+        if not (base := self._place_of(source.base)):
+            return None
+        if type(source) in _ITEMS:
+            holder, key = base, source.index
+        elif not _is_module(base.value):
+            return None
+        elif source.member == "__dict__":
+            return base.attributes
+        else:
+            holder, key = base.attributes, source.member
+        if type(holder.value) in _DICTS and type(key) in (str, int) and key in holder.value:
+            return holder.step(f"[{key!r}]", source.name, holder.value[key])
+        return None
+
+    def _root_at(self, source: Source) -> _Place | None:
+        if not _is_module(value := self._builder.get(source)):
+            return None
+        self.roots.append((source, root := _Place(source.name, value)))
+        return root
+
+    # Each of the rest stands for some kinds of guard, and says whether it has taken this one.
+
+    def _type(self, place: _Place, *_: Any) -> bool:
+        if (kind := type(place.value)) in _BUILT_IN:
+            name = "type(None)" if place.value is None else kind.__name__
+            place.require("type(", f") is {name}")
+        elif issubclass(kind, torch.Tensor):
+            return False  # A fake one stands for another type.
+        else:  # A class may hold a model, so it is known by its address, until it is freed.
+            address = self._builder.id_ref(kind, f"type({place.name})")
+            place.require("id(type(", f")) == {address}")
+        return True
+
+    def _constant(self, place: _Place, *_: Any) -> bool:
+        if place.value is None or type(place.value) is bool:
+            place.require("", f" is {place.value}")
+            return True
+        if is_literal := _is_literal(place.value):
+            self._type(place)
+            place.require("", f" == {place.value!r}")
+        return is_literal
+
+    def _length(self, place: _Place, *_: Any) -> bool:
+        if is_plain := type(place.value) in (tuple, list, *_DICTS):
+            self._type(place)
+            place.require("len(", f") == {len(place.value)}")
+        return is_plain
+
+    def _no_hooks(self, place: _Place, *_: Any) -> bool:
+        if is_plain := type(place.value) in _DICTS and not place.value:
+            place.require("not ")
+        return is_plain
+
+    def _no_attribute(self, place: _Place, _: Guard, given: dict[str, Any]) -> bool:
+        if is_plain := _is_module(place.value) and type(given.get("attr")) is str:
+            place.attributes.require(f"{given['attr']!r} not in ")
+        return is_plain
+
+    def _key(self, place: _Place, guard: Guard, given: dict[str, Any]) -> bool:
+        if is_plain := type(place.value) in _DICTS and type(given.get("key")) is str:
+            is_absent = given.get("invert", guard.create_fn_name() == "DICT_NOT_CONTAINS")
+            self._type(place)
+            place.require(f"{given['key']!r} {'not in' if is_absent else 'in'} ")
+        return is_plain
+
+    def _weight(self, place: _Place, guard: Guard, _: Any) -> bool:
+        """One of fixed sizes, which Dynamo would not compare with the other tensors."""
+        source, tensor = guard.originating_source, place.value
+        is_buffer = sources.is_from_unspecialized_builtin_nn_module_source(source)
+        if type(tensor) is not Parameter and not (is_buffer and type(tensor) is torch.Tensor):
+            return False
+        layout = self._builder.check_fn_manager.output_graph.input_source_to_sizes_strides[source]
+        is_fixed = all(
+            n is not None and is_concrete_int(n) for each in layout.values() for n in each
+        )
+        if not is_fixed or tensor.layout is not torch.strided or id(tensor) in self._weights:
+            return False
+        if (tuple(layout["size"]), tuple(layout["stride"])) != (tensor.shape, tensor.stride()):
+            return False
+        self._weights.add(id(tensor))  # `TensorGuards` refuses one that it meets twice.
+        place.is_weight = True
+        return True
+
+
+_KINDS: dict[str, Callable[..., bool]] = {
+    "TYPE_MATCH": _Paths._type,
+    **dict.fromkeys("CONSTANT_MATCH EQUALS_MATCH BOOL_MATCH NONE_MATCH".split(), _Paths._constant),
+    "SEQUENCE_LENGTH": _Paths._length,
+    "EMPTY_NN_MODULE_HOOKS_DICT": _Paths._no_hooks,
+    "NOT_PRESENT_IN_GENERIC_DICT": _Paths._no_attribute,
+    **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS"), _Paths._key),
+    "TENSOR_MATCH": _Paths._weight,
+}
+
+
+def _is_module(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, Module) and kind.__getattribute__ is object.__getattribute__
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    return type(value) in (int, str) or (type(value) is float and math.isfinite(value))
+
+
+class _Line(NamedTuple):
+    code: str
+    path: str  # from its function's module
+    before: str = ""
+    after: str = " exists"
+
+
+class _Walk:
+    """A function for each module. Equal ones are shared, which leaves little to compile."""
+
+    def __init__(self, root: _Place) -> None:
+        self.weights: list[_Place] = []
+        self.functions: dict[tuple[_Line, ...], str] = {}
+        self.first = self._function(root)
+
+    def _function(self, module: _Place) -> str:
+        lines = tuple(self._lines(module, module.name, "module", 0))
+        return self.functions.setdefault(lines, f"walk{len(self.functions)}")
+
+    def _lines(self, place: _Place, module: str, code: str, depth: int) -> Iterator[_Line]:
+        path = place.name.removeprefix(module)
+        if depth and place.steps and _is_module(place.value):
+            yield _Line(f"{self._function(place)}({code}, found)", path)
+            return
+        if depth and len(place.tests) + len(place.steps) + place.is_weight > 1:
+            yield _Line(f"v{depth} = {code}", path)
+            code = f"v{depth}"
+        for before, after in place.tests:
+            yield _Line(f"if not ({before}{code}{after}): raise Exception", path, before, after)
+        if place.is_weight:
+            self.weights.append(place)
+            yield _Line(f"found.append({code})", path)
+        for step, further in place.steps.items():
+            yield from self._lines(further, module, code + step, depth + 1)
+
+
+def _checker(root: _Place) -> Callable[[Any], bool]:
+    """It holds nothing of the model. At a failure it raises the reason, which Dynamo reports."""
+    walk, scope, start = _Walk(root), dict[str, Any](), root.name
+    functions = {name: lines for lines, name in walk.functions.items()}
+    for name, lines in functions.items():
+        text = "\n ".join([f"def {name}(module, found):", *(line.code for line in lines), "pass"])
+        exec(compile(text, "<firesteel guards>", "exec"), scope)
+    first, names = scope[walk.first], [place.name for place in walk.weights]
+    weights = (place.value for place in walk.weights)
+    layouts = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+    def check(module: Any) -> bool:
+        found: list[Any] = []
+        try:
+            first(module, found)
+        except Exception as error:
+            frames = (
+                (at.f_code.co_name, at.f_globals, n) for at, n in walk_tb(error.__traceback__)
+            )
+            lines = [functions[name][n - 2] for name, home, n in frames if home is scope]
+            path = start + "".join(line.path for line in lines)
+            raise ValueError(lines[-1].before + path + lines[-1].after) from None
+        if not layouts.check(*found):
+            raise ValueError(layouts.check_verbose(*found, tensor_check_names=names))
+        return True
+
+    return check
