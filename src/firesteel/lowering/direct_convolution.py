@@ -31,6 +31,7 @@ from firesteel.lowering.cpu_products import in_order
 from firesteel.lowering.space import Site, Space
 
 NARROW_GROUP = 8  # With fewer channels than this, lanes run along the groups.
+SLIM_TERMS, SLIM_WINDOW = 256, 7  # the most for one register, and for one unrolled row
 WINOGRAD_CHANNELS, WINOGRAD_PATCHES = 32, 30  # the fewest that repay its transforms
 LONGEST_SUM, SHORTEST_SUM, MOST_PARTS = 1024, 64, 1 << 19  # for a weight's gradient, in elements
 
@@ -82,8 +83,9 @@ class Convolution:
         left = self._padded(
             self._image(x, channels), [image, group, channel], self._under(pixel, tap)
         )
-        right = self.site.load(self._weight(), [group, out, channel, *tap])
-        result = self._contracted(space, left, right, self._channels_last(len(sizes) + 1))
+        is_slim = self._is_slim(channels, outs)
+        right = self.site.load(self._weight(is_slim), [group, out, channel, *tap])
+        result = self._contracted(space, left, right, self._channels_last(len(sizes) + 1), is_slim)
         return self._element(result, sizes)
 
     def input_gradient(self, grad: View, sizes: Sequence[Index]) -> Expr:
@@ -116,9 +118,10 @@ class Convolution:
             exists &= holds(self.window[dim] - 1 - offset)
             tap.append(within(offset, self.window[dim]))
         left = self._padded(self._image(grad, outs), [image, group, out], pixel, exists)
-        weight = self.site.load(self._weight(by_channel=True), [group, out, channel, *tap], exists)
-        right = where(exists, weight, 0)
-        result = self._contracted(space, left, right, self._channels_last(3 + len(halves)))
+        is_slim, order = self._is_slim(outs, channels), self._channels_last(3 + len(halves))
+        weight = self._weight(is_slim, by_channel=True)
+        right = where(exists, self.site.load(weight, [group, out, channel, *tap], exists), 0)
+        result = self._contracted(space, left, right, order, is_slim)
         joined = replace(result, sizes=(*result.sizes[:3], *sizes[2:]))
         return self._element(
             replace(joined, strides=(*result.strides[:3], *result.strides[4::2])), sizes
@@ -168,6 +171,13 @@ class Convolution:
         out, channel, *tap = self.site.space([groups * outs, channels, *self.window]).at
         return self.site.load(whole, [floor_divide(out, outs), modulo(out, outs), channel, *tap])
 
+    def _is_slim(self, summed: Index, results: Index) -> bool:
+        """With results for only one vector, a product's tile loads a number for each multiply-add.
+        A window that slides shares those loads."""
+        is_one_vector = NARROW_GROUP <= hint(results) <= self.site.device.lanes
+        slides = 1 < hint(self.window[-1]) <= SLIM_WINDOW
+        return is_one_vector and slides and hint(summed * product(self.window)) <= SLIM_TERMS
+
     def _suits_winograd(self, sizes: Sequence[Index]) -> bool:
         groups, *widths = self.weight.sizes[:3]
         is_plain = (groups, *self.window, *self.strides, *self.dilation) == (1, 3, 3, 1, 1, 1, 1)
@@ -209,10 +219,13 @@ class Convolution:
             return x
         return in_order(self.site, x, DType.float32, self._channels_last(x.rank))
 
-    def _weight(self, by_channel: bool = False) -> View:
+    def _weight(self, is_slim: bool, by_channel: bool = False) -> View:
         taps = range(3, self.weight.rank)
         if self.is_narrow:
             return in_order(self.site, self.weight, DType.float32, [1, 2, *taps, 0])
+        if is_slim:
+            order = [0, *taps, *((1, 2) if by_channel else (2, 1))]
+            return in_order(self.site, self.weight, DType.float32, order)
         if by_channel and max(self.strides) > 1:
             return in_order(self.site, self.weight, self.weight.dtype, [0, 1, *taps, 2])
         return self.weight
@@ -225,12 +238,15 @@ class Convolution:
         value = self.site.load(x, [*leading, *map(within, pixel, x.sizes[3:])], exists)
         return where(exists, value, 0)
 
-    def _contracted(self, space: Space, left: Expr, right: Expr, order: Sequence[int]) -> View:
+    def _contracted(
+        self, space: Space, left: Expr, right: Expr, order: Sequence[int], is_slim: bool = False
+    ) -> View:
         """Over all but the first dimensions, which lie in `order`."""
         kept, summed = len(order), range(len(order), len(space.sizes))
         rest, inner, order = space.without(summed), space.axes(summed), [*order, *summed]
-        if self.is_narrow and inner and left.axes and right.axes:
-            total = rest.stage(contraction.dot(left, right), inner, order, WindowContraction)
+        if (self.is_narrow or is_slim) and inner and left.axes and right.axes:
+            products = contraction.dot(cast(left, DType.float32), right)
+            total = rest.stage(products, inner, order, WindowContraction)
         else:
             total = cpu_products.dot(space, left, right, summed, order)
         if total.op != "load":

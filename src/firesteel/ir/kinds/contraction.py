@@ -147,8 +147,8 @@ class RowContraction(CpuContraction):
 
 
 class WindowContraction(CpuContraction):
-    """A depthwise convolution, or a gradient of one. Both operands are read as they lie, along
-    their *channel*, and it needs no column."""
+    """A convolution of narrow groups, or a gradient of one. Both operands are read as they lie: the
+    right one along its *channel*, which the left one lacks unless it is depthwise."""
 
     @property
     def channel(self) -> Atom:
@@ -156,8 +156,11 @@ class WindowContraction(CpuContraction):
 
     @property
     def _channels(self) -> list[Atom]:
-        reads = accesses_in(self.dots[0])
-        return [a for a in self.outer if all(stride(index, a) == 1 for _, index in reads)]
+        def steps(operand: Expr, along: Atom) -> set[Index | None]:
+            return {stride(index, along) for _, index in accesses_in(operand)}
+
+        along_right = (a for a in self.outer if steps(self.right, a) == {1})
+        return [a for a in along_right if steps(self.left, a) <= {0, 1}]
 
     @cached_property
     def streamed(self) -> frozenset[Expr]:

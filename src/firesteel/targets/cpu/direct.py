@@ -6,7 +6,7 @@ An item of work stores the sums of a block of tiles, and computes the kernel's s
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -38,6 +38,16 @@ def _even(extent: Index, most: int) -> int:
     return -(-length // -(-length // most))
 
 
+def _sliding(summed: Sequence[Atom], row: Atom, reads: Sequence[Access]) -> int:
+    """The position of the summed axis that moves most as `row` does, and so shares its loads."""
+
+    def log_step(along: Atom) -> float:
+        steps = (stride(index, along) for _, index in reads)
+        return math.log(max([1, *(abs(hint(step)) for step in steps if step is not None)]))
+
+    return min(reversed(range(len(summed))), key=lambda n: abs(log_step(summed[n]) - log_step(row)))
+
+
 class Direct:
     def __init__(self, kernel: RowContraction | WindowContraction, device: Device) -> None:
         self.kernel, self.native_lanes = kernel, device.lanes
@@ -65,11 +75,12 @@ class Direct:
         self.vector_axis, reads = kernel.channel, accesses_in(kernel.left)
         self.lanes = lanes_for(kernel.channel, self.native_lanes)
         self.summed = by_stride(kernel.inner, reads)
-        self._unroll_last(LONGEST_UNROLLED)
         lengths = {}
         for each in by_stride(kernel.rows, reads)[-1:]:
+            self.summed.append(self.summed.pop(_sliding(self.summed, each, reads)))
             self.tile[each] = count = _even(each.extent, self.registers * 2 // 3)
             lengths[each] = -(-_even(each.extent, 8 * count) // count) * count
+        self._unroll_last(LONGEST_UNROLLED)
         vectors = max(_SUMS_BYTES // (4 * self.lanes * max(lengths.values(), default=1)), 1)
         if hint(points_in(kernel.inner)) > _LONG_SUM:
             vectors = 1
