@@ -74,6 +74,12 @@ def depthwise(draw: random.Random) -> Case:
     return _convolution(draw, draw.choice([8, 19, 32, 100]), widths, *_shape(draw))
 
 
+def slim(draw: random.Random) -> Case:
+    """Groups whose results, or whose gradient's, fill one vector."""
+    widths = draw.choice([(8, 8), (8, 8), (16, 16), (3, 8), (8, 3), (12, 9), (24, 8)])
+    return _convolution(draw, draw.choice([1, 2, 13]), widths, *_shape(draw))
+
+
 def patches(draw: random.Random) -> Case:
     """Windows that do not meet."""
     widths, side = (draw.choice([3, 16, 70]), draw.choice([8, 40])), draw.choice([2, 3])
@@ -147,4 +153,15 @@ def attention(draw: random.Random) -> Case:
     return Case(attend, inputs, masking)
 
 
-FAMILIES = dense, depthwise, winograd, matrices, few_rows, long_sums, quantised, attention, patches
+FAMILIES = (
+    dense,
+    depthwise,
+    winograd,
+    matrices,
+    few_rows,
+    long_sums,
+    quantised,
+    attention,
+    patches,
+    slim,
+)

@@ -5,6 +5,7 @@ import gc
 import weakref
 from collections import OrderedDict
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,6 +112,25 @@ def test_a_stored_frame_does_not_serve_a_changed_model(change):
 
     start(partial(program, lambda _: None), strict=True)
     start(partial(program, change), strict=True)
+
+
+@pytest.mark.parametrize("position", [0, 1, 2])
+@pytest.mark.parametrize("name", ["weight", "settings"])
+@torch.no_grad()
+def test_what_was_shared_may_be_split(name, position):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.settings.gain
+
+    model, x = nn.Sequential(Scaled(4, 4), Scaled(4, 4, bias=False), Scaled(4, 4)), torch.ones(4)
+    settings = SimpleNamespace(gain=2)
+    for layer in model:
+        layer.weight, layer.settings = model[0].weight, settings
+    compiled = firesteel.compile(model, strict=True)
+    assert_same(compiled(x), model(x))
+    own = {"weight": nn.Parameter(torch.randn(4, 4)), "settings": SimpleNamespace(gain=3)}
+    setattr(model[position], name, own[name])
+    assert_same(compiled(x), model(x))
 
 
 @torch.no_grad()

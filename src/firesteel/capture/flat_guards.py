@@ -61,12 +61,14 @@ class _Place:
 
     name: str
     value: Any
+    root: str
     tests: dict[tuple[str, str], None] = field(default_factory=dict)  # text before and after it
     steps: dict[str, "_Place"] = field(default_factory=dict)
     is_weight: bool = False
+    shares_with: str | None = None  # the first of some places that hold one object
 
     def step(self, text: str, name: str, value: Any) -> "_Place":
-        return self.steps.get(text) or self.steps.setdefault(text, _Place(name, value))
+        return self.steps.get(text) or self.steps.setdefault(text, _Place(name, value, self.root))
 
     @property
     def attributes(self) -> "_Place":
@@ -125,7 +127,7 @@ class _Paths:
     def _root_at(self, source: Source) -> _Place | None:
         if not _is_module(value := self._builder.get(source)):
             return None
-        self.roots.append((source, root := _Place(source.name, value)))
+        self.roots.append((source, root := _Place(source.name, value, source.name)))
         return root
 
     # Each of the rest stands for some kinds of guard, and says whether it has taken this one.
@@ -173,6 +175,13 @@ class _Paths:
             place.require(f"{given['key']!r} {'not in' if is_absent else 'in'} ")
         return is_plain
 
+    def _shared(self, place: _Place, _: Guard, given: dict[str, Any]) -> bool:
+        first = self._place_of(given["source_b"])
+        if not first or first.root != place.root or place.shares_with:
+            return False
+        place.shares_with = first.shares_with = first.shares_with or first.name
+        return True
+
     def _weight(self, place: _Place, guard: Guard, _: Any) -> bool:
         """One of fixed sizes, which Dynamo would not compare with the other tensors."""
         source, tensor = guard.originating_source, place.value
@@ -199,6 +208,7 @@ _KINDS: dict[str, Callable[..., bool]] = {
     "EMPTY_NN_MODULE_HOOKS_DICT": _Paths._no_hooks,
     "NOT_PRESENT_IN_GENERIC_DICT": _Paths._no_attribute,
     **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS"), _Paths._key),
+    "DUPLICATE_INPUT": _Paths._shared,
     "TENSOR_MATCH": _Paths._weight,
 }
 
@@ -236,13 +246,18 @@ class _Walk:
     def _lines(self, place: _Place, module: str, code: str, depth: int) -> Iterator[_Line]:
         path = place.name.removeprefix(module)
         if depth and place.steps and _is_module(place.value):
-            yield _Line(f"{self._function(place)}({code}, found)", path)
+            yield _Line(f"{self._function(place)}({code}, found, met)", path)
             return
-        if depth and len(place.tests) + len(place.steps) + place.is_weight > 1:
+        if depth and (
+            place.shares_with or len(place.tests) + len(place.steps) + place.is_weight > 1
+        ):
             yield _Line(f"v{depth} = {code}", path)
             code = f"v{depth}"
         for before, after in place.tests:
             yield _Line(f"if not ({before}{code}{after}): raise Exception", path, before, after)
+        if first := place.shares_with:
+            test = f"met.setdefault({first!r}, {code}) is not {code}"
+            yield _Line(f"if {test}: raise Exception", path, "", " is still shared")
         if place.is_weight:
             self.weights.append(place)
             yield _Line(f"found.append({code})", path)
@@ -255,7 +270,9 @@ def _checker(root: _Place) -> Callable[[Any], bool]:
     walk, scope, start = _Walk(root), dict[str, Any](), root.name
     functions = {name: lines for lines, name in walk.functions.items()}
     for name, lines in functions.items():
-        text = "\n ".join([f"def {name}(module, found):", *(line.code for line in lines), "pass"])
+        text = "\n ".join(
+            [f"def {name}(module, found, met):", *(line.code for line in lines), "pass"]
+        )
         exec(compile(text, "<firesteel guards>", "exec"), scope)
     first, names = scope[walk.first], [place.name for place in walk.weights]
     weights = (place.value for place in walk.weights)
@@ -264,7 +281,7 @@ def _checker(root: _Place) -> Callable[[Any], bool]:
     def check(module: Any) -> bool:
         found: list[Any] = []
         try:
-            first(module, found)
+            first(module, found, {})
         except Exception as error:
             frames = (
                 (at.f_code.co_name, at.f_globals, n) for at, n in walk_tb(error.__traceback__)
