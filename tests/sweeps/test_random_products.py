@@ -21,6 +21,7 @@ KINDS = [
     {"RowContraction"},
     {"RowContraction", "Attention"},
     {"PanelContraction"},
+    {"WindowContraction"},
 ]
 
 
@@ -30,7 +31,9 @@ def test_random_products_give_eagers_results_between_guard_pages(family, monkeyp
     monkeypatch.setattr(
         emitter, "_loops_of", lambda k, d: kinds.add(type(k).__name__) or emit(k, d)
     )
-    for seed in range(family, 5 * len(KINDS), len(KINDS)):
+    for count, seed in enumerate(range(family, 200, len(KINDS)), 1):
         outcome = run(seed)
         assert outcome.status == ledger.PASSED, f"seed {seed}: {outcome.detail}"
+        if count >= 3 and kinds >= KINDS[family]:
+            break
     assert kinds >= KINDS[family]

@@ -159,7 +159,8 @@ class _Paths:
         return is_plain
 
     def _no_hooks(self, place: _Place, *_: Any) -> bool:
-        if is_plain := type(place.value) in _DICTS and not place.value:
+        is_wanted = not torch._dynamo.config.skip_nnmodule_hook_guards
+        if is_plain := is_wanted and type(place.value) in _DICTS and not place.value:
             place.require("not ")
         return is_plain
 

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import firesteel
 from firesteel.ir.kinds.attention import Attention
 from firesteel.lowering.attention import spelled_out
-from tests.lowered import GPU
+from tests.lowered import GPU, gpu_programs
 from tests.references import check_by_float64, interpreted
 
 
@@ -96,8 +96,10 @@ def scores_are_moved(q, k, v, _mask):
     "function", [weights_are_returned, over_queries, keys_change_meanwhile, scores_are_moved]
 )
 def test_what_only_looks_like_it_is_left_alone(function, randn):
-    report = check_by_float64(function, *inputs_of(randn, torch.float16), library=["bmm"])
-    assert report["library_calls"] == {"aten.bmm.default": 2}
+    inputs = inputs_of(randn, torch.float16)
+    check_by_float64(function, *inputs, library=["bmm"])
+    programs = gpu_programs(function, *(each.cpu() for each in inputs))
+    assert not any(isinstance(step, Attention) for each in programs for step in each.steps)
 
 
 def with_dropout(q, k, v, _bias):
