@@ -1,8 +1,11 @@
 import gc
+import os
 
 import pytest
 
 pytest.register_assert_rewrite("tests.eager", "tests.programs")
+# There is a test on each core, so a thread that spins takes time from another.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):

@@ -17,6 +17,7 @@ from benchmarks.runner import Plan, batches_of
 from benchmarks.subject import Subject
 
 
+@pytest.mark.slow
 def test_a_run_takes_only_the_chosen_measurements(tmp_path):
     options = ["--only", "rotary", "--compilers", "firesteel", "--measure", "cold,steady"]
     outcome = CliRunner().invoke(main, [*options, "--rounds", "1", "--output", str(tmp_path)])

@@ -227,6 +227,7 @@ for SCALE in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_another_process_hits_with_the_same_patch_and_misses_with_another(tmp_path):
     def traces_so_far(*scales):
         environment = {**os.environ, "FIRESTEEL_CACHE_DIR": str(tmp_path)}

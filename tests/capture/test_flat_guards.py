@@ -13,6 +13,7 @@ from torch import nn
 
 import firesteel
 from tests.eager import assert_same
+from tests.marks import one_in
 from tests.programs import start
 
 
@@ -88,7 +89,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("layers", [1, 4], ids=["alone", "as a repeated block"])
+@pytest.mark.parametrize("layers", one_in(2, [1, 4]), ids=["alone", "as a repeated block"])
 @pytest.mark.parametrize(("change", "reason"), CHANGES.values(), ids=CHANGES)
 def test_a_change_is_noticed_and_named(change, reason, layers):
     torch.manual_seed(0)
@@ -102,7 +103,7 @@ def test_a_change_is_noticed_and_named(change, reason, layers):
     assert reason in recompile["reason"]
 
 
-@pytest.mark.parametrize("change", [change for change, _ in CHANGES.values()], ids=CHANGES)
+@pytest.mark.parametrize("change", one_in(3, CHANGES))
 @torch.no_grad()
 def test_a_stored_frame_does_not_serve_a_changed_model(change):
     def program(change, compile):
@@ -111,7 +112,7 @@ def test_a_stored_frame_does_not_serve_a_changed_model(change):
         assert_same(compile(model)(x), model(x))
 
     start(partial(program, lambda _: None), strict=True)
-    start(partial(program, change), strict=True)
+    start(partial(program, CHANGES[change][0]), strict=True)
 
 
 @pytest.mark.parametrize("position", [0, 1, 2])

@@ -65,6 +65,7 @@ def ops_of(script):
     return [line.partition(".")[2] for line in body.splitlines() if " = " in line]
 
 
+@pytest.mark.slow
 def test_a_fault_among_500_ops_shrinks_to_one():
     source = """
         import torch

@@ -60,6 +60,7 @@ def test_a_signal_reaches_the_program(tmp_path, options):
         assert job.wait() == 42
 
 
+@pytest.mark.slow
 def test_the_report_of_a_warm_start_has_the_graphs_from_the_cache(run_script, tmp_path):
     source = "import torch; torch.compile(lambda x: x.sin() + 1)(torch.ones(4))"
     for hits in (0, 1):

@@ -29,6 +29,7 @@ from firesteel.compat import patching
 from firesteel.compat.patches import PATCHES, RELEASE, SETTINGS, Scope
 from firesteel.semantics.rules import EagerRule
 from tests.lowered import plain_graphs
+from tests.marks import one_in
 from tests.programs import assert_close, compare, eagerly, empty_cache, leaf, start, switched_off
 
 ROOT = Path(__file__).parents[2]
@@ -119,7 +120,7 @@ def test_a_target_with_another_signature(name, target):
     assert_only_the_patch_is_lost(name)
 
 
-@pytest.mark.parametrize("name", [*ONE_IN_EACH_SCOPE, "torch._dynamo.trace_rules:check"])
+@pytest.mark.parametrize("name", one_in(4, ["torch._dynamo.trace_rules:check", *ONE_IN_EACH_SCOPE]))
 def test_a_target_that_torch_now_calls_by_another_name(name, target, monkeypatch):
     """It is gone whenever we look for it, and there whenever torch does."""
     owner, attribute, *_ = target

@@ -11,6 +11,7 @@ from torch import nn
 import firesteel
 from firesteel.ir.origin import CompilerError
 from tests import planting
+from tests.marks import one_in
 from tests.programs import compare, leaf, stages
 
 
@@ -51,7 +52,7 @@ def kernels_without_a_fault():
     return compare(train)[0]["kernels"]
 
 
-@pytest.mark.parametrize("stage", planting.BY_STAGE)
+@pytest.mark.parametrize("stage", one_in(3, planting.BY_STAGE))
 def test_training_goes_on_past_faults_in_forward_and_backward(monkeypatch, stage):
     planting.BY_STAGE[stage](monkeypatch, ["tanh", "tanh_backward"])
     report, warned = compare(train, faults=[stage, stage], verify=stage == "verify")

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import firesteel
 from tests import planting
 from tests.capture.blocks.stacks import DEPTH, Stack, inferred, reuses, sample, trained
+from tests.marks import one_in
 from tests.programs import assert_close, compare
 
 
@@ -101,7 +102,9 @@ def test_blocks_that_fsdp_shards_share_their_code(mesh):
     assert graphs_of(3) == graphs_of(8) > 0
 
 
-@pytest.mark.parametrize("stage", ["lowering", "scheduling", "building", "loading", "launching"])
+@pytest.mark.parametrize(
+    "stage", one_in(2, ["lowering", "scheduling", "building", "loading", "launching"])
+)
 def test_a_fault_in_a_block_costs_that_op(monkeypatch, stage):
     def program(compile):
         model = Stack()

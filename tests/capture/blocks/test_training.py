@@ -291,6 +291,7 @@ def test_a_second_derivative():
     compare(program, faults=["autograd"])
 
 
+@pytest.mark.slow
 def test_compiled_autograd():
     def program(compile):
         model, x = Stack(), sample().requires_grad_()

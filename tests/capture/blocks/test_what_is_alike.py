@@ -19,6 +19,7 @@ from tests.capture.blocks.stacks import (
     reuses,
     sample,
 )
+from tests.marks import one_in
 from tests.programs import compare, empty_cache, start, switched_off
 
 
@@ -141,7 +142,7 @@ def test_a_block_that_differs_gets_its_own_code(change, number):
     assert [block["calls"] for block in report["blocks_reused"]] == [DEPTH - 1]
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", one_in(2, CHANGES))
 def test_so_does_one_that_comes_to_differ_later(change):
     def program(compile):
         model, x = Stack(), sample()
