@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.programs import compare, matches_eager, until
+from tests.programs import compare, empty_cache, matches_eager, switched_off, until
 
 SWAPS = {
     "type": lambda data: data.half(),
@@ -26,7 +26,9 @@ def test_buffer_of_a_module(swap):
         norm.register_buffer("gain", torch.randn(4))
         return swapping(norm.gain, swap, compile(lambda: norm(x) * norm.gain))
 
-    compare(program, needs=until((2, 11), "dynamo.skip_tensor_guards_with_matching_dict_tags"))
+    compare(program)
+    with switched_off("flatten_guards"), empty_cache():  # as for any tensor that stays in the tree
+        compare(program, needs=until((2, 11), "dynamo.skip_tensor_guards_with_matching_dict_tags"))
 
 
 @pytest.mark.parametrize("swap", SWAPS)
