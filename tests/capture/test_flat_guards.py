@@ -144,6 +144,16 @@ def test_an_equal_model_needs_no_other_compile():
 
 
 @torch.no_grad()
+def test_the_flags_of_hooks_that_are_not_there_have_no_guard():
+    model, x = Layer().eval(), torch.randn(3, 4)
+    compiled = firesteel.compile(model, strict=True)
+    compiled(x)
+    model.norm._forward_hooks_with_kwargs[0] = model.norm._forward_pre_hooks_with_kwargs[0] = True
+    assert_same(compiled(x), model(x))
+    assert not firesteel.report().to_dict()["recompiles"]
+
+
+@torch.no_grad()
 def test_guards_keep_no_module_or_weight_alive():
     model, x = Layer().eval(), torch.randn(3, 4)
     compiled = firesteel.compile(model, strict=True)

@@ -34,6 +34,6 @@ def test_random_products_give_eagers_results_between_guard_pages(family, monkeyp
     for count, seed in enumerate(range(family, 200, len(KINDS)), 1):
         outcome = run(seed)
         assert outcome.status == ledger.PASSED, f"seed {seed}: {outcome.detail}"
-        if count >= 3 and kinds >= KINDS[family]:
+        if count >= 5 and kinds >= KINDS[family]:
             break
     assert kinds >= KINDS[family]

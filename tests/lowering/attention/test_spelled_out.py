@@ -95,9 +95,11 @@ def scores_are_moved(q, k, v, _mask):
 @pytest.mark.parametrize(
     "function", [weights_are_returned, over_queries, keys_change_meanwhile, scores_are_moved]
 )
-def test_what_only_looks_like_it_is_left_alone(function, randn):
+def test_what_only_looks_like_it_is_left_alone(function, randn, device):
     inputs = inputs_of(randn, torch.float16)
-    check_by_float64(function, *inputs, library=["bmm"])
+    report = check_by_float64(function, *inputs, library=["bmm"])
+    if device != "cpu":  # Some CPUs generate these products.
+        assert report["library_calls"] == {"aten.bmm.default": 2}
     programs = gpu_programs(function, *(each.cpu() for each in inputs))
     assert not any(isinstance(step, Attention) for each in programs for step in each.steps)
 
