@@ -8,6 +8,26 @@ pytest.register_assert_rewrite("tests.eager", "tests.programs")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
+# These test nothing else, and may import what an older torch does not have.
+_FILES_OF_FEATURES = {
+    "BLOCKS": ["capture/blocks/*"],
+    "WARM_START": [
+        *(f"cache/test_{name}.py" for name in "custom_ops distributed pickling".split()),
+        *(f"cache/test_{name}.py" for name in "stored_frames subclasses traced_code".split()),
+        "cache/test_warm_start.py",
+        "contain/test_faults_on_a_warm_start.py",
+    ],
+    "FLAT_GUARDS": ["capture/test_flat_guards.py"],
+}
+
+
+def pytest_ignore_collect(collection_path):
+    from firesteel.compat.releases import Feature
+
+    lacking = (files for name, files in _FILES_OF_FEATURES.items() if not Feature[name].is_on)
+    return any(collection_path.match(each) for files in lacking for each in files) or None
+
+
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the compiler's tests run: cpu or cuda")
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 import firesteel
 from firesteel.api.process import JOURNAL
 from firesteel.compat import patches, patching
+from firesteel.compat.releases import RELEASE, Feature
 from firesteel.contain.faults import FallbackWarning
 from firesteel.semantics.rules import EagerRule
 
@@ -40,14 +41,15 @@ def compare(program, faults=(), rules=(), needs=(), kernels=True, **arguments):
     arguments = {"strict": not faults, **arguments}
     expected = eagerly(program)
     is_ours = "backend" not in arguments
+    is_stored = is_ours and Feature.WARM_START.is_on
     with empty_cache():
-        starts = [start(program, **arguments) for _ in range(1 + is_ours)]
+        starts = [start(program, **arguments) for _ in range(1 + is_stored)]
     for actual, report, warned, _events in starts:
         assert_close(actual, expected)
         assert stages(report) == list(faults) and len(warned) == len(faults)
         assert {firing["rule"] for firing in report["eager_by_design"]} == set(rules)
         assert bool(report["kernels" if is_ours else "graphs"]) == kernels
-    if is_ours and not faults:
+    if is_stored and not faults:
         (_, cold, _, stored), (_, warm, _, found) = starts
         roles = Counter(graph.role for graph in JOURNAL.snapshot().graphs)
         is_whole = roles["forward"] == roles["backward"]  # A graph is kept once both have run.
@@ -154,9 +156,9 @@ def leaf(*shape):
 
 def until(release, *names):
     """For `needs`, `rules` or `faults`, where a later torch has mended its fault."""
-    return list(names) if release >= patches.RELEASE else []
+    return list(names) if release >= RELEASE else []
 
 
 def between(first, last, *names):
     """The same, where an earlier torch did not have the fault either."""
-    return list(names) if first <= patches.RELEASE <= (last or patches.RELEASE) else []
+    return list(names) if first <= RELEASE <= (last or RELEASE) else []

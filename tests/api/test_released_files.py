@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 import firesteel
 from firesteel.cli.main import main
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.releases import RELEASE
 
 RELEASED = Path(__file__).parent / "released"
 

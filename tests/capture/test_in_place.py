@@ -1,5 +1,7 @@
 """A custom op that works in place gets the memory that eager mode gives it, and no copy."""
 
+from typing import Sequence  # noqa: UP035 (Torch 2.6 takes no other.)
+
 import pytest
 import torch
 
@@ -16,7 +18,7 @@ def count_up(x: torch.Tensor, step: int = 1) -> None:
 
 @torch.library.custom_op("firesteel_tests::spill", mutates_args={"parts", "spare"})
 def spill(
-    source: torch.Tensor, parts: list[torch.Tensor], spare: torch.Tensor | None, *, scale: float
+    source: torch.Tensor, parts: Sequence[torch.Tensor], spare: torch.Tensor | None, *, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     for part in parts:
         ADDRESSES.append(part.data_ptr())

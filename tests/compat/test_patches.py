@@ -26,7 +26,8 @@ from torch.utils.checkpoint import checkpoint
 import firesteel
 from firesteel.capture.reader import read_graph
 from firesteel.compat import patching
-from firesteel.compat.patches import PATCHES, RELEASE, SETTINGS, Scope
+from firesteel.compat.patches import PATCHES, SETTINGS, Scope
+from firesteel.compat.releases import RELEASE
 from firesteel.semantics.rules import EagerRule
 from tests.lowered import plain_graphs
 from tests.marks import one_in

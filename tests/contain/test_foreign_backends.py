@@ -10,7 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.origin import CompilerError
 from tests.programs import compare, leaf, stages
 

@@ -12,7 +12,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.checkpoint import checkpoint
 
 import firesteel
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.origin import CompilerError
 from tests.programs import compare, leaf, matches_eager, stages, start, switched_off
 

@@ -9,7 +9,7 @@ from torch.fx import _symbolic_trace
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import firesteel
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.releases import RELEASE
 from tests.programs import assert_close, compare
 
 REFUSAL = "using FX to symbolically trace"

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch._dynamo.variables import streams
 
 import firesteel
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.program import Call, Kernel
 from tests.eager import assert_same
 from tests.lowered import CPU, GPU, plain_graphs, scheduled
@@ -33,7 +33,11 @@ def double(x: torch.Tensor) -> torch.Tensor:
 wait.register_fake(lambda slot: None)
 double.register_fake(torch.empty_like)
 torch.fx.has_side_effect(torch.ops.barriers.wait.default)
-WAITS = {"custom": lambda: wait(0), "event": lambda: torch.ops.streams.wait_event(1, 0)}
+WAITS = {"custom": lambda: wait(0)}
+if RELEASE >= (2, 10):  # Until then, Dynamo has no ops for streams.
+    from torch._dynamo.variables import streams
+
+    WAITS["event"] = lambda: torch.ops.streams.wait_event(1, 0)
 
 
 def later_read(x, w, barrier):
@@ -62,8 +66,10 @@ def rows_on_both_sides(x, w, barrier):
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    monkeypatch.setattr(streams, "_get_event_by_index", lambda _: SimpleNamespace(wait=land))
-    monkeypatch.setattr(streams, "_get_stream_by_index", lambda _: SimpleNamespace(wait_event=land))
+    if "event" in WAITS:
+        event, stream = SimpleNamespace(wait=land), SimpleNamespace(wait_event=land)
+        monkeypatch.setattr(streams, "_get_event_by_index", lambda _: event)
+        monkeypatch.setattr(streams, "_get_stream_by_index", lambda _: stream)
     yield
     landing.clear()
 

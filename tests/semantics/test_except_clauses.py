@@ -47,10 +47,10 @@ def look_up(table, index, log, given=IndexError):
         compiled, log = compile(scope["look_up"]), []
         return [compiled(torch.randn(4), torch.tensor([1, last]), log) for last in (2, 40)], log
 
-    compare(program, rules=["handled_op"], needs=["at_handled_ops"])
+    compare(program, rules=["handled_op"], needs=["Handlers.at_op"])
 
 
-@matches_eager(rules=["handled_op"], needs=["at_handled_ops"])
+@matches_eager(rules=["handled_op"], needs=["Handlers.at_op"])
 def test_handler_sees_an_error_in_a_callee_and_a_with_block(compile):
     log = []
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import firesteel
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.releases import RELEASE
 from tests.programs import between, compare, leaf, matches_eager, until
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from firesteel import semantics
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.releases import RELEASE
 from firesteel.semantics.aten_ops import ops_named
 from tests.programs import compare
 
@@ -18,15 +18,15 @@ def random_looking_dropout(x: torch.Tensor) -> torch.Tensor:
     return x + 1
 
 
-@torch.library.custom_op(
-    "firesteel_tests::shake", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+torch.library.define(
+    "firesteel_tests::shake", "(Tensor x) -> Tensor", tags=[torch.Tag.nondeterministic_seeded]
 )
-def shake(x: torch.Tensor) -> torch.Tensor:
-    return x + torch.rand(x.shape)
+torch.library.impl("firesteel_tests::shake", "default", lambda x: x + torch.rand(x.shape))
+shake = torch.ops.firesteel_tests.shake.default
 
 
 random_looking_dropout.register_fake(torch.empty_like)
-shake.register_fake(torch.empty_like)
+torch.library.register_fake(shake, torch.empty_like)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from firesteel.capture.nodes import GraphFunction
 from firesteel.capture.reader import read_graph
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import applied
+from firesteel.compat.releases import Feature
 from firesteel.contain.call import Compiled, GuardedCall
 from firesteel.contain.captured import Captured
 from firesteel.contain.faults import Reporter
@@ -70,6 +71,8 @@ class OwnGraph:
         self._proven: dict[str, Artifact] = {}
 
     def load(self, inputs: Sequence[Any]) -> GraphFunction | None:
+        if not Feature.WARM_START.is_on:
+            return None
         entry = None
         with self._optional("look up"):
             # Imported here, so that a torch that has moved what this needs only misses.

@@ -39,6 +39,7 @@ from firesteel.capture.regions import fix_block_sizes
 from firesteel.capture.tensors import MemoryOrder, tensors_in
 from firesteel.compat.patches import Scope
 from firesteel.compat.patching import Original, applied, configured
+from firesteel.compat.releases import RELEASE
 from firesteel.runtime.builds import warm_up
 from firesteel.targets.choose import TARGETS
 from firesteel.targets.target import Run
@@ -121,6 +122,9 @@ def _keep_views_on_their_base(metadata: Any) -> None:
     """A result that views another is rebuilt by replaying its views. If `_unsafe_view` is among
     those, as after `matmul`, autograd no longer sees a write to the one in the other."""
     for position, result in enumerate(metadata.output_info):
+        if RELEASE < (2, 9):  # It does not show its views. Without them it uses `as_strided`.
+            metadata.output_info[position] = replace(result, functional_tensor=None)
+            continue
         views = getattr(result.view_meta_sequence, "sequence", ())
         if any("unsafe" in type(view).__name__ for view in views):
             metadata.output_info[position] = replace(result, view_meta_sequence=None)
@@ -157,6 +161,11 @@ def eager_gradients() -> Iterator[None]:
     settings = {"functorch.backward_pass_autocast": "off"} if is_default else {}
     with applied(Scope.AUTOGRAD), configured(settings):
         yield
+
+
+def differentiate_without_autocast(original: Original, *args: Any, **more: Any) -> Any:
+    with torch._C._DisableAutocast():
+        return original(*args, **more)
 
 
 def keep_gradient_dense(original: Original, result: Tensor, *args: Any, **more: Any) -> Any:

@@ -8,8 +8,7 @@ import torch
 from torch._decomp import decomposition_table, get_decompositions
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import (
-    guard_or_false,
-    guard_or_true,
+    GuardOnDataDependentSymNode,
     statically_known_true,
 )
 
@@ -32,9 +31,17 @@ _BORROWED = (
 )
 
 
+def _is_known(condition: Any) -> bool:
+    """With a guard. What depends on data is not."""
+    try:
+        return bool(condition)
+    except GuardOnDataDependentSymNode:
+        return False
+
+
 def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
     """In pieces, so that a loss can save the logits and two numbers a row, and not a copy."""
-    if x.dim() == 0 or guard_or_true(x.numel() == 0):
+    if x.dim() == 0 or not _is_known(x.numel() != 0):
         return NotImplemented
     wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
     shifted = wide - wide.amax(dim, keepdim=True)
@@ -54,7 +61,7 @@ def _smooth_l1_backward(
     grad: torch.Tensor, x: torch.Tensor, target: torch.Tensor, reduction: int, beta: float
 ) -> torch.Tensor:
     """torch's own takes the sign of the difference, which hides a NaN."""
-    if not guard_or_false(beta > 0):
+    if not _is_known(beta > 0):
         return NotImplemented
     wide = torch.promote_types(x.dtype, torch.float32)
     slope = ((x.to(wide) - target.to(wide)) / beta).clamp(-1, 1) * grad.to(wide)

@@ -12,14 +12,13 @@ from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 from torch._dynamo import source as sources
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, Source
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import Module, Parameter
 
-from firesteel.compat.patches import RELEASE
+from firesteel.capture.weight_guards import WEIGHT_MATCH, Weights, has_fixed_layout
+from firesteel.compat.dynamo import add_guard
 from firesteel.compat.patching import Original
 
 _DICTS = dict, OrderedDict
@@ -46,7 +45,7 @@ def create_guards(builder: Any, guards: Iterable[Guard], top: str | None = None)
     for source, root in paths.roots:
         text = f"the modules and weights of {source.name} are as they were"
         manager = builder.get_guard_manager_from_source(source)
-        manager.add_lambda_guard(_checker(root), [text], *([None] if RELEASE >= (2, 11) else []))
+        add_guard(manager.add_lambda_guard, _checker(root), text)
 
 
 def _is_needless(guard: Guard) -> bool:
@@ -65,6 +64,7 @@ class _Place:
     tests: dict[tuple[str, str], None] = field(default_factory=dict)  # text before and after it
     steps: dict[str, "_Place"] = field(default_factory=dict)
     is_weight: bool = False
+    is_loose: bool = False  # a weight whose `requires_grad` does not matter
     shares_with: str | None = None  # the first of some places that hold one object
 
     def step(self, text: str, name: str, value: Any) -> "_Place":
@@ -189,16 +189,10 @@ class _Paths:
         is_buffer = sources.is_from_unspecialized_builtin_nn_module_source(source)
         if type(tensor) is not Parameter and not (is_buffer and type(tensor) is torch.Tensor):
             return False
-        layout = self._builder.check_fn_manager.output_graph.input_source_to_sizes_strides[source]
-        is_fixed = all(
-            n is not None and is_concrete_int(n) for each in layout.values() for n in each
-        )
-        if not is_fixed or tensor.layout is not torch.strided or id(tensor) in self._weights:
-            return False
-        if (tuple(layout["size"]), tuple(layout["stride"])) != (tensor.shape, tensor.stride()):
+        if id(tensor) in self._weights or not has_fixed_layout(self._builder, source, tensor):
             return False
         self._weights.add(id(tensor))  # `TensorGuards` refuses one that it meets twice.
-        place.is_weight = True
+        place.is_weight, place.is_loose = True, guard.create_fn is WEIGHT_MATCH
         return True
 
 
@@ -210,7 +204,7 @@ _KINDS: dict[str, Callable[..., bool]] = {
     "NOT_PRESENT_IN_GENERIC_DICT": _Paths._no_attribute,
     **dict.fromkeys(("DICT_CONTAINS", "DICT_NOT_CONTAINS"), _Paths._key),
     "DUPLICATE_INPUT": _Paths._shared,
-    "TENSOR_MATCH": _Paths._weight,
+    **dict.fromkeys(("TENSOR_MATCH", "WEIGHT_MATCH"), _Paths._weight),
 }
 
 
@@ -276,8 +270,8 @@ def _checker(root: _Place) -> Callable[[Any], bool]:
         )
         exec(compile(text, "<firesteel guards>", "exec"), scope)
     first, names = scope[walk.first], [place.name for place in walk.weights]
-    weights = (place.value for place in walk.weights)
-    layouts = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    tensors, are_loose = [e.value for e in walk.weights], [e.is_loose for e in walk.weights]
+    weights = Weights(tensors, are_loose, names)
 
     def check(module: Any) -> bool:
         found: list[Any] = []
@@ -290,8 +284,6 @@ def _checker(root: _Place) -> Callable[[Any], bool]:
             lines = [functions[name][n - 2] for name, home, n in frames if home is scope]
             path = start + "".join(line.path for line in lines)
             raise ValueError(lines[-1].before + path + lines[-1].after) from None
-        if not layouts.check(*found):
-            raise ValueError(layouts.check_verbose(*found, tensor_check_names=names))
-        return True
+        return weights.check(*found)
 
     return check

@@ -16,8 +16,7 @@ class Modes:
 
     @staticmethod
     def current() -> "Modes":
-        accelerator = torch.accelerator.current_accelerator()
-        kinds = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+        kinds = dict.fromkeys(["cpu", torch._C._get_accelerator().type])  # "cpu" if there is none
         autocast = tuple(
             (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in kinds

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.fx import Node
 
@@ -41,14 +42,19 @@ class Observer:
             self.failed_call, self.op_error = (node, call[0], call[1]), error.__cause__ or error
             raise
 
-    def log_graph_break(self, original: Original, translator: Any, *args: Any, **more: Any) -> Any:
+    def log_graph_break(self, original: Original, *args: Any, **more: Any) -> Any:
         self.failed_call = self.op_error = None
         stack = getattr(more.get("exc"), "real_stack", None) or more.get("user_stack")
-        file, line = traced_line(stack) or (self._code.co_filename, translator.lineno)
-        reason = _summary(str(more.get("exc") or more.get("reason", "")))
+        file, line = traced_line(stack) or (
+            self._code.co_filename,
+            InstructionTranslator.current_tx().lineno,
+        )
+        reason = _summary(
+            str(more.get("exc") or more.get("reason", "")).removeprefix("Unsupported: ")
+        )
         # A break deep in a call is met again in each frame on the way down.
         self._journal.record(GraphBreak(file, line, reason), key=(file, line))
-        return original(translator, *args, **more)
+        return original(*args, **more)
 
     def failed_guards(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         reasons = original(*args, **kwargs)

@@ -67,6 +67,8 @@ def aten_ops(modules: Iterable[GraphModule]) -> set[str]:
 
 
 def _is_foreign(key: str, file: str, dump: str) -> bool:
+    if file == "/dev/null":  # Older releases name no file for Python. Theirs are all for Meta.
+        return key != "Meta"
     if not file.endswith((".cpp", ".cc", ".cu", ".h")):
         # Some of `torch.library` registers in its own name, for whoever calls it.
         return not file.startswith(_TORCH) or file.startswith(

@@ -13,7 +13,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from firesteel.capture.blocks.autograd import save_for_blocks
-from firesteel.capture.nodes import block_calls, example_of, is_unpacking, placeholders_of
+from firesteel.capture.descriptors import copied_over, note_saved
+from firesteel.capture.nodes import block_calls, example_of, is_unpacking
 from firesteel.capture.reader import has_effects
 from firesteel.capture.tensors import MemoryOrder, storage_of
 from firesteel.compat.patching import Original
@@ -38,6 +39,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         if node.target in _CHEAP and traced_from == "aten._log_softmax.default":
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    note_saved(forward.graph, kwargs["num_fwd_outputs"])
     backward = _LazyGraphModule(backward, backward.graph)  # or each change would write its Python
     _separate_gradients(backward)
     save_for_blocks(forward, backward)
@@ -99,10 +101,7 @@ def _may_be_kept_twice(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _overwritten_inputs(joint: fx.Graph) -> list[fx.Node]:
     """By the graph itself, or by AOTAutograd's wrapper, which copies a result over them."""
     writes = joint.find_nodes(op="call_function", target=aten.copy_.default)
-    results = joint.output_node().meta.get("desc", ())
-    outside = [each.mutated_input for each in results if hasattr(each, "mutated_input")]
-    inputs = [node for node in placeholders_of(joint) if node.meta.get("desc") in outside]
-    return [write.all_input_nodes[0] for write in writes] + inputs
+    return [write.all_input_nodes[0] for write in writes] + copied_over(joint)
 
 
 def _readers_of(tensors: Iterable[fx.Node]) -> Iterator[fx.Node]:

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from firesteel.capture.barriers import is_barrier
+from firesteel.capture.descriptors import saved_positions
 from firesteel.capture.effects import effects_of
 from firesteel.capture.nodes import body_of, call_block, origin_of, results_of
 from firesteel.capture.regions import region_inputs, retraced
@@ -87,8 +88,7 @@ class _Reader:
             elif node.op == "call_module":
                 raise ValueError(f"an ATen graph calls the module {node.target}")
         (results,) = self.module.graph.find_nodes(op="output")
-        kinds = [type(kind).__name__ for kind in results.meta.get("desc", ())]
-        saved = frozenset(i for i, kind in enumerate(kinds) if kind == "SavedForBackwardsAOTOutput")
+        saved = saved_positions(self.module.graph)
         # The backward graph takes its sizes from the integers that are saved.
         ends = [
             self._translate(end, i in saved or role == "block")

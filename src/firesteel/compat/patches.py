@@ -3,19 +3,18 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-import torch
-
-RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+from firesteel.compat.releases import OLDEST, RELEASE, Feature
 
 
 class Scope(Enum):
     """When a row is in effect. Outside it, and in every other thread, torch is as it was."""
 
     PROCESS = auto()  # from the backend's import on, for frames whose backend is ours
-    RUN = auto()  # in a program under `firesteel run` or `firesteel minify`
+    RUN = auto()  # in a program under `firesteel run` or `minify`, or after `firesteel.enable`
     CAPTURE = auto()  # while Dynamo captures one of our frames
     BREAKS = auto()  # the same, for breaks that are worth the whole frame under `fullgraph`
     OPTIONAL_BREAKS = auto()  # the same, unless `fullgraph` forbids a break
+    HANDLERS = auto()  # while Dynamo captures one of our frames
     OBSERVING = auto()  # the first attempt at a frame
     BLOCKS = auto()  # the same, for our own compiler
     RECORDING = auto()  # while Dynamo traces the first call of a repeated block
@@ -29,6 +28,12 @@ class Scope(Enum):
     CACHING = auto()  # while a graph is traced that the cache could keep
 
 
+_FEATURES = {
+    **dict.fromkeys((Scope.BLOCKS, Scope.RECORDING), Feature.BLOCKS),
+    **dict.fromkeys((Scope.SIZES, Scope.WITNESS, Scope.CACHING), Feature.WARM_START),
+}
+
+
 class Patch(NamedTuple):
     """`target` ends in the parameters that it must have: `[x]` is in some versions only, `a|b` has
     either name, and `...` is any more. `wrapper`, in this package, takes the original first. It is
@@ -39,7 +44,7 @@ class Patch(NamedTuple):
     target: str
     why: str
     upstream: int | None = None  # the report at github.com/pytorch/pytorch/issues
-    since: tuple[int, int] = (2, 10)  # the versions of torch that need it
+    since: tuple[int, int] = OLDEST  # the versions of torch that need it
     until: tuple[int, int] | None = None
 
     @property
@@ -48,7 +53,8 @@ class Patch(NamedTuple):
 
     @property
     def is_needed(self) -> bool:
-        return self.since <= RELEASE <= (self.until or RELEASE)
+        is_on = self.scope not in _FEATURES or _FEATURES[self.scope].is_on
+        return is_on and self.since <= RELEASE <= (self.until or RELEASE)
 
 
 _CONVERTER = "torch._dynamo.convert_frame:"
@@ -68,6 +74,10 @@ if RELEASE >= (2, 15):
     _SET, _LIST = "torch._dynamo.variables.sets:BaseSetVariable", f"{_VARIABLES}VariableTracker"
 else:
     _SET, _LIST = f"{_VARIABLES}SetVariable", f"{_VARIABLES}ListVariable"
+if RELEASE >= (2, 7):
+    _REASONS, _LIMIT = "get_and_maybe_log_recompilation_reasons", "exceeds_recompile_limit"
+else:
+    _REASONS, _LIMIT = "get_and_maybe_log_recompilation_reason", "exceeds_cache_size_limit"
 _AOT = "torch._functorch._aot_autograd"
 
 # fmt: off
@@ -87,7 +97,11 @@ PATCHES = (
           since=(2, 12)),
     Patch(Scope.PROCESS, "contain.generators:TraceWithoutRewinding",
           f"{_CONVERTER}trace_frame(code, ...)",
-          "The generators are rewound after tracing, whoever drew from them meanwhile."),
+          "The generators are rewound after tracing, whoever drew from them meanwhile.",
+          since=(2, 9)),
+    Patch(Scope.CAPTURE, "contain.generators:preserve_without_rewinding",
+          f"{_CONVERTER}preserve_global_state(fn)",
+          "The same, where each frame has a tracing function of its own.", until=(2, 8)),
     Patch(Scope.RUN, "launch.redirect:redirected",
           "torch:compile(model, ...)",
           "An unchanged program asks for Inductor."),
@@ -107,7 +121,7 @@ PATCHES = (
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:skip_ddp_splitter",
           "torch._dynamo.utils:get_optimize_ddp_mode()",
           "torch's splitter for DDP fails on some graphs. We cut at the buckets ourselves.",
-          upstream=134182),
+          upstream=134182, since=(2, 7)),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:guard_global_hooks",
           f"{_VARIABLES}UnspecializedNNModuleVariable.call_function{_CALL}",
           "A hook for all modules that is added after the first call is not noticed."),
@@ -116,7 +130,17 @@ PATCHES = (
           "A method that is replaced on its class is not noticed.", until=(2, 15)),
     Patch(Scope.CAPTURE, "capture.flat_guards:flatten_guards",
           "torch._dynamo.guards:CheckFunctionManager.build_guards(self, sorted_guards, ...)",
-          "The tree of guards on a model's modules costs milliseconds at each call."),
+          "The tree of guards on a model's modules costs milliseconds at each call.",
+          since=Feature.FLAT_GUARDS.since),
+    Patch(Scope.CAPTURE, "capture.weight_guards:guard_loosely",
+          f"{_BUILDER}.install_guards(self, *guards)",
+          "Even without gradients, a weight that no longer requires one costs a compile."),
+    Patch(Scope.CAPTURE, "capture.weight_guards:pin_if_asked",
+          f"{_VARIABLES}TensorVariable.method_attr_requires_grad(self, tx)",
+          "The answer becomes a constant, which that looser guard does not cover."),
+    Patch(Scope.CAPTURE, "capture.weight_guards:pin_if_asked",
+          f"{_VARIABLES}TensorVariable.method_requires_grad_(self, [tx, ]requires_grad)",
+          "The same, for a call that changed nothing when it was traced."),
     Patch(Scope.CAPTURE, "semantics.dynamo_fixes:keep_maxlen",
           f"{_BUILDER}._wrap(self, value)",
           "A deque from outside grows beyond its maxlen.", until=(2, 15)),
@@ -173,13 +197,16 @@ PATCHES = (
           "A move_to_end between two calls is not noticed."),
     Patch(Scope.CAPTURE, "semantics.outside_objects:guard_key_order",
           f"{_VARIABLES}ConstDictVariable.install_dict_keys_match_guard(self, ...)",
-          "A dict that is copied or written to gets the order that it had when it was traced."),
+          "A dict that is copied or written to gets the order that it had when it was traced.",
+          since=(2, 7)),
     Patch(Scope.CAPTURE, "semantics.outside_objects:guard_constant_dict",
           f"{_VARIABLES}ConstDictVariable.as_python_constant(self)",
-          "The truth or the text of a dict does not change when the dict gains a key."),
+          "The truth or the text of a dict does not change when the dict gains a key.",
+          since=(2, 7)),
     Patch(Scope.CAPTURE, "semantics.outside_objects:guard_missing_key",
           f"{_VARIABLES}ConstDictVariable.getitem_const_raise_exception_if_absent(self, tx, arg)",
-          "A key that once raised KeyError is taken to be missing for ever.", until=(2, 15)),
+          "A key that once raised KeyError is taken to be missing for ever.",
+          since=(2, 7), until=(2, 15)),
     Patch(Scope.CAPTURE, "semantics.outside_objects:write_back_whole",
           f"{_EFFECTS}.mutation(self, var)",
           "move_to_end and a set's -= are lost, and pop drops keys that were added since tracing."),
@@ -211,7 +238,8 @@ PATCHES = (
     Patch(Scope.CAPTURE, "capture.speedups:fake_directly",
           "torch._subclasses.fake_tensor:"
           "FakeTensorConverter.from_real_tensor(self, fake_mode, t, ...)",
-          "The fake of a plain weight, which is made twice, takes as long as that of any view."),
+          "The fake of a plain weight, which is made twice, takes as long as that of any view.",
+          since=(2, 10)),
     Patch(Scope.CAPTURE, "capture.speedups:bypass_cache_if_symbolic",
           "torch._subclasses.fake_tensor:"
           "FakeTensorMode._cached_dispatch_impl(self, func, types, args, kwargs)",
@@ -254,22 +282,24 @@ PATCHES = (
           "An instance still reads the old value of an attribute that was set on its class.",
           since=(2, 13)),
     Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_function_attributes",
-          f"{_TRANSLATOR}._load_attr(self, attr)",
+          f"{_TRANSLATOR}._load_attr(self, attr|inst)",
           "An inner function raises AttributeError for __closure__, __call__ and their kin."),
     Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_function_lookups",
           _ANY_CALL,
           "hasattr and getattr do not find __call__ and its kin on an inner function."),
     Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_escaping_generators",
           f"{_FUNCTIONS}LocalGeneratorObjectVariable.reconstruct(self, codegen)",
-          "A generator that outlives the graph is run to its end, and replaced by its items."),
+          "A generator that outlives the graph is run to its end, and replaced by its items.",
+          since=(2, 7)),
     Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_returned_generators",
           "torch._dynamo.symbolic_convert:"
           "InstructionTranslator.replace_tos_if_return_is_generator(self)",
-          "A generator that is returned is run to its end, and replaced by its items."),
+          "A generator that is returned is run to its end, and replaced by its items.",
+          since=(2, 7)),
     Patch(Scope.BREAKS, "semantics.legacy_constructors:at_converted_data",
           f"{_VARIABLES}UserDefinedClassVariable.call_function{_CALL}",
           "torch.Tensor keeps an array's type, and stacks tensors that it should read as numbers."),
-    Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_handled_ops",
+    Patch(Scope.HANDLERS, "semantics.handlers:Handlers.at_op",
           _CREATE_PROXY,
           "An error that a compiled graph raises passes by the except clauses around its ops."),
     Patch(Scope.OPTIONAL_BREAKS, "semantics.graph_breaks:at_padded_encoders",
@@ -286,12 +316,15 @@ PATCHES = (
           "An op's error on fake tensors does not say whether eager mode would raise too."),
     Patch(Scope.OBSERVING, "capture.observer:Observer.log_graph_break",
           f"{_TRANSLATOR}.log_graph_break(self, code_options, reason, exc|user_stack)",
-          "Graph breaks go only to a log, and the report lists them."),
+          "Graph breaks go only to a log, and the report lists them.", since=(2, 10)),
+    Patch(Scope.OBSERVING, "capture.observer:Observer.log_graph_break",
+          "torch._dynamo.symbolic_convert:log_graph_break(code_options, reason, ...)",
+          "The same, where that is no method.", until=(2, 9)),
     Patch(Scope.OBSERVING, "capture.observer:Observer.failed_guards",
-          f"{_CONVERTER}get_and_maybe_log_recompilation_reasons(cache_entry|cache_entries, ...)",
+          f"{_CONVERTER}{_REASONS}(cache_entry|cache_entries, ...)",
           "The guard behind a recompile goes only to a log, and the report names it."),
     Patch(Scope.OBSERVING, "capture.observer:Observer.exceeds_limit",
-          f"{_CONVERTER}exceeds_recompile_limit(cache_size, compile_id)",
+          f"{_CONVERTER}{_LIMIT}(cache_size, compile_id)",
           "Recompiles and their limit go only to a log, and the report lists them."),
     Patch(Scope.BLOCKS, "capture.blocks.reuse:Reuse.call_module",
           f"{_VARIABLES}UnspecializedNNModuleVariable.call_function{_CALL}",
@@ -355,8 +388,12 @@ PATCHES = (
           f"{_AOT}.schemas:MemoryFormatMeta.from_tensor(t[, force_use_memory_format])",
           "A gradient is copied to its result's strides, which loses elements where those overlap.",
           since=(2, 12)),
+    Patch(Scope.AUTOGRAD, "capture.aot:differentiate_without_autocast",
+          "torch.autograd:_engine_run_backward(t_outputs, ...)",
+          "Under the forward's autocast, what a model keeps in float32 gets 16-bit gradients.",
+          until=(2, 8)),
     Patch(Scope.AUTOGRAD, "capture.aot:keep_linalg_checks",
-          "torch.fx:Node.is_impure(self, impure_random)",
+          "torch.fx:Node.is_impure(self[, impure_random])",
           "The check that raises the errors of cholesky and its kin is dropped as dead code.",
           upstream=182965, until=(2, 12)),
     Patch(Scope.AUTOGRAD, "capture.in_place:slice_only_from_the_start",
@@ -365,6 +402,9 @@ PATCHES = (
     Patch(Scope.AUTOGRAD, "capture.partition:save_unrepeatable_results",
           "torch._functorch.partitioners:choose_saved_values_set(joint_graph, node_info, ...)",
           "To meet a memory budget, backward draws a dropout mask anew, or reads a changed input."),
+    Patch(Scope.AUTOGRAD, "capture.descriptors:note_copied_over",
+          f"{_AOT}.jit_compile_runtime_wrappers:aot_dispatch_autograd_graph(flat_fn, ...)",
+          "The joint graph does not say which of its inputs are written to.", until=(2, 8)),
     Patch(Scope.OWN_AUTOGRAD, "capture.decompositions:upsample_by_repeating",
           "torch._decomp.decompositions:_upsample_nearest(input, output_size, scales, exact)",
           "Upsampling is traced as indexing, whose gradient is a slow scatter and not a sum."),
@@ -374,7 +414,8 @@ PATCHES = (
           until=(2, 15)),
     Patch(Scope.OWN_AUTOGRAD, "capture.speedups:print_only_if_logged",
           "torch._functorch.aot_autograd:create_aot_state(stack, flat_fn, ...)",
-          "Each graph is printed with all its sizes, even with logs off."),
+          "Each graph is printed with all its sizes, even with logs off.",
+          since=(2, 9)),
     Patch(Scope.OWN_AUTOGRAD, "contain.generators:leave_generators_alone",
           "torch._functorch.aot_autograd:preserve_rng_state([device_type, device_index])",
           "The generators are rewound after tracing, whoever drew from them meanwhile."),
@@ -387,18 +428,26 @@ PATCHES = (
 )
 # fmt: on
 
+
+def _since(release: tuple[int, int], setting: str, value: object) -> dict[str, object]:
+    return {setting: value} if release <= RELEASE else {}
+
+
 # torch's own switches, as `dynamo.x` for `torch._dynamo.config.x`.
 SETTINGS: dict[Scope, dict[str, object]] = {
     Scope.CAPTURE: {
         "dynamo.skip_nnmodule_hook_guards": False,  # a hook that is added later must take effect
         # or a weight whose `.data` is replaced is still taken to have its old type and layout
-        "dynamo.skip_tensor_guards_with_matching_dict_tags": False,
+        **_since((2, 7), "dynamo.skip_tensor_guards_with_matching_dict_tags", False),
         # It would skip the guard that a block is still like the first, which shows it no dict.
-        "dynamo.use_recursive_dict_tags_for_guards": False,
+        **_since((2, 9), "dynamo.use_recursive_dict_tags_for_guards", False),
         "dynamo.suppress_errors": False,  # a fault must reach us
-        "dynamo.record_runtime_overhead": False,  # a profiler's mark, which costs every call
+        # a profiler's mark, which costs every call
+        **_since((2, 8), "dynamo.record_runtime_overhead", False),
         # Left whole, a nested region would be a library call. We find repeated blocks ourselves.
-        **({"dynamo.inline_invoke_subgraph": True} if RELEASE >= (2, 12) else {}),
+        **_since((2, 12), "dynamo.inline_invoke_subgraph", True),
+        # in the place of `skip_ddp_splitter`
+        **({"dynamo.optimize_ddp": "no_optimization"} if RELEASE < (2, 7) else {}),
     },
     Scope.OPTIONAL_BREAKS: {"dynamo.use_numpy_random_stream": True},  # and not torch's generator
     Scope.STATIC_RETRY: {
@@ -409,10 +458,12 @@ SETTINGS: dict[Scope, dict[str, object]] = {
     },
     Scope.OWN_AUTOGRAD: {
         "functorch.cse": False,  # it imports all of Inductor, and takes 0.0 for -0.0
-        "functorch.graphsafe_rng_functionalization": False,  # it draws other numbers than eager
+        # it draws other numbers than eager
+        **_since((2, 7), "functorch.graphsafe_rng_functionalization", False),
     },
     Scope.FOREIGN_AUTOGRAD: {
-        "functorch.force_non_lazy_backward_lowering": True,  # so that its fault can be searched
+        # so that its fault can be searched
+        **_since((2, 10), "functorch.force_non_lazy_backward_lowering", True),
         "functorch.donated_buffer": False,  # or `retain_graph=True` is refused
     },
 }

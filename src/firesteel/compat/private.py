@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from firesteel.compat.releases import RELEASE
+
 _bindings: Any = torch._C
 _guards = _bindings._dynamo.guards
 
@@ -30,6 +32,22 @@ def cpu_cache_bytes() -> int:
     if hasattr(torch.cpu, "get_capabilities"):  # from torch 2.11
         return torch.cpu.get_capabilities().get("l2_cache_size", 0)
     return _bindings._cpu._L2_cache_size()
+
+
+def has_saving_hooks() -> bool:
+    """Whether autograd hands what it saves to hooks, as under an activation checkpoint."""
+    autograd = _bindings._autograd
+    if RELEASE >= (2, 8):
+        return autograd._top_saved_tensors_default_hooks(True) is not None
+    if not autograd._saved_tensors_hooks_is_enabled():
+        return False
+    try:
+        autograd._saved_tensors_hooks_disable("")  # This is refused while there are some.
+    except RuntimeError:
+        return True
+    finally:
+        autograd._saved_tensors_hooks_enable()
+    return False
 
 
 def schema_of(op: Any) -> Any:

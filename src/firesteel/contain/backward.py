@@ -13,20 +13,19 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd.graph import get_gradient_edge, increment_version
 
 from firesteel.capture.effects import is_only_a_statistic
 from firesteel.capture.nodes import placeholders_of
 from firesteel.capture.tensors import is_plain, tensors_in
+from firesteel.compat.dynamo import leave_uncompiled
+from firesteel.compat.private import has_saving_hooks
 from firesteel.contain.captured import Captured
 from firesteel.contain.errors import OUT_OF_MEMORY
 from firesteel.contain.snapshot import (
     RandomState,
     Snapshot,
     accelerators_of,
-    has_saving_hooks,
     is_affordable,
 )
 from firesteel.diagnose.handlers import is_from_a_handler
@@ -117,9 +116,7 @@ class EagerBackward:
         self._compiled_backward = function.backward
         self._is_boxed = getattr(function, "boxed_grads_call", False)
         function.backward = staticmethod(self._backward)
-        # `.backward()` may be called from compiled code. Unlike a decorator, this costs nothing.
-        skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-        set_code_exec_strategy(EagerBackward._backward.__code__, skip_all)
+        leave_uncompiled(EagerBackward._backward.__code__)  # Compiled code may call `.backward()`.
 
     def remember(self, inputs: Sequence[Any], results: Any, random: RandomState | None) -> PastCall:
         versions = [inputs[index]._version for index in self._versioned]

@@ -8,13 +8,14 @@ from torch.autograd import forward_ad
 
 from firesteel.capture.nodes import GraphFunction
 from firesteel.compat.patching import warn_of_missing
+from firesteel.compat.private import has_saving_hooks
 from firesteel.contain.backward import EagerBackward
 from firesteel.contain.captured import Captured
 from firesteel.contain.errors import OUT_OF_MEMORY, must_pass
 from firesteel.contain.faults import Fault, Reporter, error_text
 from firesteel.contain.fitting import first_misfit
 from firesteel.contain.signals import passing_signals
-from firesteel.contain.snapshot import Snapshot, has_saving_hooks, is_affordable
+from firesteel.contain.snapshot import Snapshot, is_affordable
 from firesteel.contain.verify import Verifier, coarsest_epsilon
 from firesteel.ir.origin import CompilerError
 from firesteel.semantics.rules import EagerRule

@@ -19,26 +19,27 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._dynamo import exc, trace_rules
 from torch._dynamo.convert_frame import ConvertFrameAssert, compile_lock
-from torch._dynamo.decorators import _nonrecursive_disable_wrapper_code
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from firesteel.cache.uncacheable import optional
-from firesteel.capture.blocks.reuse import Reuse
 from firesteel.capture.nodes import op_name, users_line
 from firesteel.capture.observer import Observer, models_in, quietly
 from firesteel.capture.speedups import collecting_rarely
-from firesteel.compat import patching
-from firesteel.compat.patches import RELEASE, Scope
+from firesteel.compat import dynamo, patching
+from firesteel.compat.dynamo import INNER, Verdict, guarded_code_of
+from firesteel.compat.patches import Scope
 from firesteel.compat.patching import Original
+from firesteel.compat.private import has_saving_hooks
+from firesteel.compat.releases import RELEASE, Feature
 from firesteel.contain.errors import eager_fails_too, must_pass
 from firesteel.contain.faults import Fault, Reporter
 from firesteel.contain.generators import note_compile
+from firesteel.contain.rerun import with_rerun
 from firesteel.contain.signals import passing_signals
-from firesteel.contain.snapshot import has_saving_hooks
 from firesteel.ir.origin import Origin
 from firesteel.semantics.checkpoints import prefer_older_code
 from firesteel.semantics.graph_breaks import is_a_rules_break
+from firesteel.semantics.handlers import Handlers
 from firesteel.semantics.rules import EagerRule
 
 # Each static retry uses up one of the frame's few cache entries, so it is no way to go on for ever.
@@ -46,7 +47,6 @@ _MOST_STATIC_RETRIES = 4
 # An error of the user's leaves the frame as it was, unless the program raises it all the time.
 _MOST_PASSING_ERRORS = 3
 
-_INNER = "_torchdynamo_orig_backend"  # what each of Dynamo's wrappers calls the next
 _ASKED_FOR = (exc.Unsupported, exc.UserError, exc.FailOnRecompileLimitHit, exc.RecompileError)
 
 # Dynamo starts no graph in torch's own code, but this function can be a whole model.
@@ -78,33 +78,36 @@ class FrameHook:
 
     def __init__(self, reporter_of: Callable[[Any], Reporter | None], original: Original) -> None:
         self._reporter_of, self._original = reporter_of, original
-        if _INNER not in inspect.unwrap(original).__code__.co_names:
-            patching.warn_of_missing(_INNER)  # Without it, no backend would look like ours.
+        if INNER not in inspect.unwrap(original).__code__.co_names:
+            patching.warn_of_missing(INNER)  # Without it, no backend would look like ours.
 
     def __get__(self, callback: Any, owner: type | None = None) -> Original:
         convert, backend = self._original.__get__(callback, owner), backend_of(callback)
         if (reporter := self._reporter_of(backend)) is None:
             return convert
 
-        def convert_contained(frame: Any, cache_entry: Any, state: Any) -> ConvertFrameReturn:
+        def convert_contained(frame: Any, cache_entry: Any, state: Any) -> Verdict:
             note_compile(sys._getframe(1), reporter.is_own)
             # Dynamo looks for this among its callers, where it would now find us.
-            if sys._getframe(1).f_code is _nonrecursive_disable_wrapper_code:
-                return ConvertFrameReturn(apply_to_code=False)
+            if sys._getframe(1).f_code is dynamo.DISABLING_CALLER:
+                return torch._dynamo.types.ConvertFrameReturn(apply_to_code=False)
             attempt = partial(convert, frame, cache_entry, state)
             if not _is_captured(frame):
                 return attempt()
             history = state.setdefault("firesteel", History())
-            fullgraph = isinstance(getattr(callback, _INNER), ConvertFrameAssert)
+            fullgraph = isinstance(getattr(callback, INNER), ConvertFrameAssert)
             for_stored = callback.hooks, state, cache_entry is None
             recovery = FrameRecovery(attempt, frame, history, fullgraph, reporter, *for_stored)
-            return _in_first_fit_order(recovery.convert(), history, backend)
+            verdict = recovery.convert()
+            if guarded := guarded_code_of(verdict):
+                guarded.code = with_rerun(guarded.code, frame, reporter.journal)
+            return _in_first_fit_order(verdict, history, backend)
 
         return convert_contained
 
 
 def backend_of(callback: Any) -> Any:
-    inner = getattr(callback, "__dict__", {}).get(_INNER)
+    inner = getattr(callback, "__dict__", {}).get(INNER)
     return backend_of(inner) if inner else callback
 
 
@@ -120,16 +123,16 @@ def _is_captured(frame: Any) -> bool:
     return True
 
 
-def _in_first_fit_order(result: Any, history: History, backend: Any) -> ConvertFrameReturn:
+def _in_first_fit_order(result: Any, history: History, backend: Any) -> Verdict:
     history.is_checkpointed |= has_saving_hooks()
     try:
-        if result.guarded_code is not None:
+        if guarded := guarded_code_of(result):
             # Dynamo keeps apart the code of each backend, and of each `isolate_recompiles`.
             owner = backend, getattr(eval_frame, "get_eval_frame_isolate_recompiles_id", int)()
             older = [guards for whose, guards in history.guards if whose == owner]
             if older and history.is_checkpointed and torch._C._is_torch_function_enabled():
-                prefer_older_code(result.guarded_code.guard_manager, older)
-            history.guards.append((owner, weakref.ref(result.guarded_code.guard_manager)))
+                prefer_older_code(guarded.guard_manager, older)
+            history.guards.append((owner, weakref.ref(guarded.guard_manager)))
     except (AttributeError, TypeError) as error:
         patching.warn_of_missing(f"guard manager of the form that we know ({error})")
     return result
@@ -137,7 +140,7 @@ def _in_first_fit_order(result: Any, history: History, backend: Any) -> ConvertF
 
 @dataclass
 class FrameRecovery:
-    attempt: Callable[[], ConvertFrameReturn]
+    attempt: Callable[[], Verdict]
     frame: Any
     history: History
     fullgraph: bool
@@ -151,7 +154,7 @@ class FrameRecovery:
     def code(self) -> CodeType:
         return self.frame.f_code
 
-    def convert(self) -> ConvertFrameReturn:
+    def convert(self) -> Verdict:
         if self.history.is_given_up:
             return self._as_python()
         journal, code = self.reporter.journal, self.code
@@ -170,17 +173,17 @@ class FrameRecovery:
                 return loaded
             return self._trace(Observer(journal, code, progress), restart)
 
-    def _trace(self, observer: Observer, restart: Any) -> ConvertFrameReturn:
+    def _trace(self, observer: Observer, restart: Any) -> Verdict:
         journal = self.reporter.journal
-        reuse, failure = Reuse(journal), None
-        has_blocks = self.reporter.is_own and patching.is_whole(Scope.RECORDING)
+        reuse, failure = self._reuse(), None
         with (
             patching.applied(Scope.BREAKS, journal),
+            patching.applied(Scope.HANDLERS, Handlers(journal, may_break=not self.fullgraph)),
             nullcontext() if self.fullgraph else patching.applied(Scope.OPTIONAL_BREAKS, journal),
         ):
             with (
                 patching.applied(Scope.OBSERVING, observer),
-                patching.applied(Scope.BLOCKS, reuse) if has_blocks else nullcontext(),
+                patching.applied(Scope.BLOCKS, reuse) if reuse else nullcontext(),
                 restart.watching() if restart else nullcontext(),
             ):
                 try:
@@ -188,17 +191,24 @@ class FrameRecovery:
                 except Exception as error:
                     failure = error
             if failure is not None:
-                return self._recover(failure, observer, reuse.has_recorded)
+                return self._recover(failure, observer, bool(reuse and reuse.has_recorded))
         if observer.limit is not None:
             return self._at_limit(result, observer)
         if restart:
             restart.save(result)
         return result
 
+    def _reuse(self) -> Any:
+        if self.reporter.is_own and Feature.BLOCKS.is_on and patching.is_whole(Scope.RECORDING):
+            from firesteel.capture.blocks.reuse import Reuse  # An older torch lacks what it needs.
+
+            return Reuse(self.reporter.journal)
+        return None
+
     def _restart(self) -> Any:
         """None for a frame that Dynamo will pass over, or that no cache is for."""
         is_in_a_mode = is_in_torch_dispatch_mode(include_infra_modes=False)
-        is_off = torch._dynamo.config.disable or is_in_a_mode
+        is_off = torch._dynamo.config.disable or is_in_a_mode or not Feature.WARM_START.is_on
         if self.reporter.is_own and not is_off and patching.is_whole(Scope.WITNESS):
             with optional("look up", self.reporter.settings.strict, "frame"):
                 # Imported here, so that a torch that has moved what this needs only misses.
@@ -215,7 +225,7 @@ class FrameRecovery:
         name = getattr(self.code, "co_qualname", self.code.co_name)
         return name if model is None else type(model).__name__
 
-    def _at_limit(self, result: ConvertFrameReturn, observer: Observer) -> ConvertFrameReturn:
+    def _at_limit(self, result: Verdict, observer: Observer) -> Verdict:
         origin = Origin("", self.code.co_name, self.code.co_filename, self.code.co_firstlineno)
         if self.code is _SEQUENTIAL:
             EagerRule.SHARED_LIMIT.fire(self.reporter.journal, origin)
@@ -225,9 +235,7 @@ class FrameRecovery:
         self.reporter.report(Fault("recompiling", error, [origin], outcome))
         return result
 
-    def _recover(
-        self, error: Exception, observer: Observer, has_blocks: bool
-    ) -> ConvertFrameReturn:
+    def _recover(self, error: Exception, observer: Observer, has_blocks: bool) -> Verdict:
         call, cause = observer.failed_call, observer.op_error or error
         origin = _origin_of(error, self.code, op_name(call[0]) if call else "Python code")
         if (call and eager_fails_too(*call)) or _is_a_raise_statement(error):
@@ -247,7 +255,7 @@ class FrameRecovery:
         self.reporter.report(Fault("capture", cause, [origin], outcome))
         return result
 
-    def _descend(self, has_blocks: bool) -> tuple[ConvertFrameReturn, str]:
+    def _descend(self, has_blocks: bool) -> tuple[Verdict, str]:
         name = self.code.co_name
         if has_blocks and (result := self._retry(nullcontext())):
             return result, f"{name} is now compiled with each of its blocks traced anew."
@@ -262,7 +270,7 @@ class FrameRecovery:
             return result, f"{name} is now compiled without our corrections to torch's tracing."
         return self._give_up(), f"{name} now runs as Python; the functions it calls are compiled."
 
-    def _retry(self, plainer: AbstractContextManager[Any]) -> ConvertFrameReturn | None:
+    def _retry(self, plainer: AbstractContextManager[Any]) -> Verdict | None:
         with plainer, patching.configured({"dynamo.error_on_recompile": False}):
             try:
                 result = self.attempt()
@@ -270,9 +278,9 @@ class FrameRecovery:
                 if not isinstance(error, _ASKED_FOR):
                     self._let_through(error)
                 return None
-        return result if result.guarded_code is not None else None
+        return result if guarded_code_of(result) else None
 
-    def _give_up(self) -> ConvertFrameReturn:
+    def _give_up(self) -> Verdict:
         self.history.is_given_up = True
         return self._as_python()
 
@@ -284,20 +292,15 @@ class FrameRecovery:
         if isinstance(error, _ASKED_FOR):
             raise error
 
-    def _as_python(self) -> ConvertFrameReturn:
-        if self.fullgraph:
-            return self._as_python_this_once()
-        # What was compiled for this frame earlier stays in use.
-        strategy = FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT)
-        return ConvertFrameReturn(frame_exec_strategy=strategy)
+    def _as_python(self) -> Verdict:
+        return self._as_python_this_once() if self.fullgraph else dynamo.no_more_compiles()
 
-    def _as_python_this_once(self) -> ConvertFrameReturn:
+    def _as_python_this_once(self) -> Verdict:
         # Under `fullgraph`, newer versions of torch refuse a call in which nothing was compiled.
         if self.fullgraph and hasattr(eval_frame, "set_fullgraph_compiled_frame_count"):
             eval_frame.set_fullgraph_compiled_frame_count(-1)  # Only then can it be set.
             eval_frame.set_fullgraph_compiled_frame_count(1)
-        skip_all = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-        return ConvertFrameReturn(frame_exec_strategy=skip_all, apply_to_code=False)
+        return dynamo.python_this_once(self.code)
 
 
 def _is_a_raise_statement(error: Exception) -> bool:

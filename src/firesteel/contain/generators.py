@@ -52,10 +52,18 @@ class TraceWithoutRewinding:
     def __call__(self) -> Original:
         """A property leaves no frame of ours in the tracebacks of another backend."""
         trace = self.__wrapped__
-        if not patching.is_any_applied() or _own_compile.get() is None:
-            return trace
-        names = {**trace.__globals__, **_WITHOUT_REWINDING}
-        return FunctionType(trace.__code__, names, closure=trace.__closure__)
+        return _without_rewinding(trace) if patching.is_any_applied() else trace
+
+
+def preserve_without_rewinding(preserve: Original, trace: Original) -> Original:
+    return wraps(trace)(_without_rewinding(preserve(trace)))
+
+
+def _without_rewinding(trace: Any) -> Original:
+    if _own_compile.get() is None:
+        return trace
+    names = {**trace.__globals__, **_WITHOUT_REWINDING}
+    return FunctionType(trace.__code__, names, closure=trace.__closure__)
 
 
 def leave_generators_alone(_original: Original, *_device: Any) -> AbstractContextManager[None]:

@@ -15,11 +15,13 @@ from firesteel.capture.blocks.body import outline_first_calls
 from firesteel.capture.blocks.calls import inline_blocks
 from firesteel.capture.eager import function_of
 from firesteel.capture.nodes import GraphFunction, bodies_in, op_name, origin_of, whole_graph
+from firesteel.capture.weight_guards import pin_if_trained
 from firesteel.contain.call import Compiled, GuardedCall
 from firesteel.contain.captured import Captured
 from firesteel.contain.errors import must_pass
 from firesteel.contain.faults import COMPILED_ANEW, Fault, Reporter, error_text
 from firesteel.contain.fitting import with_traced_strides
+from firesteel.contain.rerun import undoing
 from firesteel.contain.search import smallest_failures
 from firesteel.contain.snapshot import copies_of, like_in_autograd, without_trace
 from firesteel.contain.splitter import CompileGraph, Piece, Splitter, has_work
@@ -54,11 +56,13 @@ class GraphRecovery:
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
         guard_held_tensors(module)
         outline_first_calls(module)
+        pin_if_trained(module)
+        with_undoing = undoing(module)
         reused = [(body.meta["block"], len(calls)) for body, calls in bodies_in(module).items()]
         compiled = self._compile_by_the_rules(module, inputs)
         for block, calls in reused:  # Until now, Dynamo might have started again.
             block.note_reuse(self.reporter.journal, calls)
-        return without_overrides(compiled, inputs)
+        return with_undoing(without_overrides(compiled, inputs))
 
     def _compile_by_the_rules(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
         journal = self.reporter.journal

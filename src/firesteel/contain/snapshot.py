@@ -8,6 +8,7 @@ import torch
 
 from firesteel.capture.modes import Modes
 from firesteel.capture.tensors import is_plain, tensors_in
+from firesteel.compat.private import has_saving_hooks
 from firesteel.targets.tensors import is_freed
 
 # A spare copy kept in case of a fault must not be what runs the job out of memory.
@@ -118,7 +119,3 @@ def without_trace(inputs: Sequence[Any]) -> Iterator[None]:
         if has_saving_hooks():  # An enclosing activation checkpoint counts what is saved.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda t: t))
         yield
-
-
-def has_saving_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.dynamo import add_guard
 
 
 def prefer_older_code(guards: Any, older: Sequence[weakref.ref[Any]]) -> None:
@@ -21,5 +21,4 @@ def prefer_older_code(guards: Any, older: Sequence[weakref.ref[Any]]) -> None:
             alive = (each for reference in older if (each := reference()) and each.cache_entry)
             return not any(each.check(variables) for each in alive)
 
-    user_stack = [None] if RELEASE >= (2, 11) else []
-    guards.root.add_epilogue_lambda_guard(is_first_to_fit, ["no older code fits"], *user_stack)
+    add_guard(guards.root.add_epilogue_lambda_guard, is_first_to_fit, "no older code fits")

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -29,6 +28,7 @@ from torch._dynamo.variables.lists import BaseListVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, guard_scalar
 
 from firesteel.capture.nodes import specialised
+from firesteel.compat.dynamo import unimplemented
 from firesteel.compat.patching import Original
 
 _ORDERED_WITH_NUMBERS = int, float, torch.Tensor
@@ -151,7 +151,7 @@ def _equals(tx: Any, item: Any, constant: Any) -> bool:
     )
     if not answer.is_python_constant():
         reason = "`in` compares a constant with an item whose value is known only at run time."
-        unimplemented(gb_type="Data-dependent search", context="", explanation=reason, hints=[])
+        unimplemented("Data-dependent search", reason)
     return bool(answer.as_python_constant())
 
 

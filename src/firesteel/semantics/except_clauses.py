@@ -1,4 +1,4 @@
-"""Whether an `except` clause is waiting for an error that an op can raise only on real data."""
+"""Which of the errors that an op can raise only on real data an `except` clause is waiting for."""
 
 import builtins
 import dis
@@ -8,6 +8,7 @@ import re
 import sys
 from collections import ChainMap
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import lru_cache
 from itertools import chain
 from types import CodeType
@@ -45,16 +46,25 @@ _CHECK_VALUES = (
 )
 
 
-def may_be_caught(target: Any, arguments: Sequence[Any], tx: Any) -> bool:
+class Catch(IntEnum):
+    NOTHING = 0
+    ANYTHING = 1  # a lack of memory too, though nothing says that it is meant
+    MEMORY = 2
+    VALUES = 3  # an error in the op's operands
+
+
+def what_is_caught(target: Any, arguments: Sequence[Any], tx: Any) -> Catch:
     """`tx` is Dynamo's translator of one frame, at the line that leads to the op."""
     caught = [_classes(name, tx) for name in _caught_by_line(tx.f_code).get(tx.lineno, ())]
     catches_ops = any(issubclass(error, tuple(caught)) for error in _OPS_RAISE)
-    if not catches_ops:
-        return issubclass(torch.OutOfMemoryError, tuple(caught))
+    if catches_ops and _checks(target, arguments):
+        return Catch.VALUES
+    if not issubclass(torch.OutOfMemoryError, tuple(caught)):
+        return Catch.NOTHING
     # A lack of memory is often told from other errors by its class, or by its message.
     texts = [constant for constant in tx.f_code.co_consts[1:] if isinstance(constant, str)]
-    wants_memory = torch.OutOfMemoryError in tree_leaves(caught)
-    return wants_memory or any(map(_MEMORY_MESSAGE.search, texts)) or _checks(target, arguments)
+    is_meant = torch.OutOfMemoryError in tree_leaves(caught)
+    return Catch.MEMORY if is_meant or any(map(_MEMORY_MESSAGE.search, texts)) else Catch.ANYTHING
 
 
 def _classes(dotted_name: str, tx: Any) -> tuple[type, ...]:

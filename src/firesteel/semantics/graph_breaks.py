@@ -24,10 +24,10 @@ from torch._dynamo.variables.lists import DequeVariable
 
 from firesteel.capture.nodes import example_of, is_in_torch
 from firesteel.capture.observer import traced_line
+from firesteel.compat.dynamo import unimplemented
 from firesteel.compat.patching import Original
 from firesteel.ir.origin import Origin
 from firesteel.reporting.journal import Journal
-from firesteel.semantics.except_clauses import may_be_caught
 from firesteel.semantics.rules import EagerRule
 
 # What an op's error on fake tensors becomes, before torch 2.14 and from then on.
@@ -52,7 +52,7 @@ def at_failing_calls(original: Original, *args: Any, **kwargs: Any) -> Any:
         if steers_dynamo and not isinstance(error, _OP_ERRORS):
             raise
         reason = f"{type(error).__name__}: {error}"
-    exc.unimplemented(gb_type="Tracing a call failed", context="", explanation=reason, hints=[])
+    unimplemented("Tracing a call failed", reason)
 
 
 def at_custom_gradients(journal: Journal, original: Original, function: Any, *args: Any) -> Any:
@@ -103,18 +103,6 @@ def at_padded_encoders(journal: Journal, original: Original, module: Any, *call:
     return original(module, *call)
 
 
-def at_handled_ops(
-    journal: Journal, original: Original, graph: Any, *call: Any, **more: Any
-) -> Any:
-    kind, target, arguments, *_ = *call, more.get("args", ())
-    tx = graph.current_tx if kind in ("call_function", "call_method") else None
-    while tx is not None:
-        if may_be_caught(target, arguments, tx):
-            break_graph(journal, EagerRule.HANDLED_OP, target)
-        tx = tx.parent
-    return original(graph, *call, **more)
-
-
 def at_setters(journal: Journal, original: Original, function: Any, tx: Any, *call: Any) -> Any:
     name, (args, named) = getattr(function.value, "__name__", ""), call
     if _SETTER.fullmatch(name) and not re.search("stream|device", name):
@@ -140,8 +128,9 @@ def at_class_attributes(journal: Journal, original: Original, *store: Any, **mor
     return original(*store, **more)
 
 
-def at_function_attributes(journal: Journal, original: Original, tx: Any, name: str) -> Any:
-    _break_if_unknown(journal, tx.stack[-1], name)
+def at_function_attributes(journal: Journal, original: Original, tx: Any, name: Any) -> Any:
+    """Before torch 2.10, it is given the instruction for the name."""
+    _break_if_unknown(journal, tx.stack[-1], getattr(name, "argval", name))
     return original(tx, name)
 
 
@@ -201,7 +190,7 @@ def at_returned_generators(_journal: Journal, _original: Original, _tx: Any) -> 
 
 def break_graph(journal: Journal, rule: EagerRule, op: Any) -> NoReturn:
     rule.fire(journal, Origin("", getattr(op, "__name__", str(op)), *traced_line() or ()))
-    exc.unimplemented(gb_type=_BY_A_RULE, context="", explanation=rule.reason, hints=[])
+    unimplemented(_BY_A_RULE, rule.reason)
 
 
 def is_a_rules_break(error: Exception) -> bool:

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from firesteel.capture.effects import is_custom_op, written_by
 from firesteel.capture.nodes import example_of, is_unpacking, needs_gradient, placeholders_of
 from firesteel.capture.tensors import storage_of
+from firesteel.compat.releases import RELEASE
 from firesteel.semantics.mistraced_ops import Inputs, Ops, target_of
 
 
@@ -58,7 +59,9 @@ def custom_writes(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
 def starts_of_buckets(ops: Ops, _inputs: Inputs) -> Iterator[Node]:
     """DDP sends a bucket of gradients while the next is computed, if they come out one by one."""
     parallel = DistributedDataParallel._get_active_ddp_module()
-    if parallel is None or torch._dynamo.config.optimize_ddp not in (True, "ddp_optimizer"):
+    # Torch 2.6 has that setting switched off while we compile.
+    is_wanted = torch._dynamo.config.optimize_ddp in (True, "ddp_optimizer") or RELEASE < (2, 7)
+    if parallel is None or not is_wanted:
         return
     counted, size = set[Node](), 0
     for op in reversed(ops[1:]):

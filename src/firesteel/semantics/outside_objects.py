@@ -17,12 +17,7 @@ from typing import Any
 
 from torch._dynamo.exc import raise_observed_exception
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import (
-    AttrSource,
-    GlobalSource,
-    is_from_optimizer_source,
-    is_from_skip_guard_source,
-)
+from torch._dynamo.source import AttrSource, GlobalSource, is_from_optimizer_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -34,7 +29,9 @@ from torch._dynamo.variables import (
 )
 
 from firesteel.capture.nodes import is_in_torch
+from firesteel.compat.dynamo import is_exempt_from_guards, source_name, value_at
 from firesteel.compat.patching import Original
+from firesteel.compat.releases import RELEASE
 
 # A model has thousands of these dicts, and each belongs to one object.
 _OWNED_DICT = re.compile(r"(\._(modules|parameters|buffers|\w+_hooks\w*)|\.__dict__)$")
@@ -58,9 +55,10 @@ def guard_written_objects_apart(original: Original, effects: Any, *args: Any, **
 
 
 def guard_reordering(original: Original, effects: Any, *args: Any, **more: Any) -> Any:
-    ordered = effects.output_graph_weakref().guard_on_key_order
+    output = effects.output_graph_weakref()
     for value, variable in _guardable_objects(effects):
-        if isinstance(value, OrderedDict) and len(value) > 1 and variable.source in ordered:
+        is_ordered = _order_key(variable.source) in output.guard_on_key_order
+        if isinstance(value, OrderedDict) and len(value) > 1 and is_ordered:
             # Other guards hold the keys in the order of the underlying dict.
             places = {id(key): place for place, key in enumerate(dict.keys(value))}
             order = [places[id(key)] for key in OrderedDict.keys(value)]
@@ -76,7 +74,11 @@ def guard_reordering(original: Original, effects: Any, *args: Any, **more: Any) 
 def guard_key_order(original: Original, mapping: Any, *args: Any, **more: Any) -> None:
     original(mapping, *args, **more)
     if mapping.source is not None:
-        InstructionTranslator.current_tx().output.guard_on_key_order.add(mapping.source)
+        InstructionTranslator.current_tx().output.guard_on_key_order.add(_order_key(mapping.source))
+
+
+def _order_key(source: Any) -> Any:
+    return source if RELEASE >= (2, 8) else source_name(source)
 
 
 def guard_constant_dict(original: Original, mapping: Any) -> Any:
@@ -95,7 +97,8 @@ def write_back_whole(original: Original, effects: Any, variable: Any, *args: Any
     if isinstance(variable, SetVariable):
         variable.should_reconstruct_all = True
     elif isinstance(variable, ConstDictVariable) and variable.source is not None:
-        variable.install_dict_keys_match_guard()
+        if RELEASE >= (2, 7):  # Until then, all keys of every dict are guarded.
+            variable.install_dict_keys_match_guard()
         variable.should_reconstruct_all |= isinstance(variable.items, OrderedDict)
     return original(effects, variable, *args)
 
@@ -104,7 +107,7 @@ def guard_empty_dicts_attributes(original: Original, builder: Any, source: Any) 
     """The guard on the order of keys returns at once if there are none."""
     if not original(builder, source):
         return False
-    value = builder.get(source)
+    value = value_at(builder, source)
     return not isinstance(value, dict) or dict.__len__(value) > 0
 
 
@@ -141,7 +144,8 @@ def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
 
 
 def reach_closure(original: Original, function: Any, tx: Any, *call: Any) -> Any:
-    if function.get_source() is not None or not _has_state(function.fn):
+    source = function.get_source() if hasattr(function, "get_source") else function.source
+    if source is not None or not _has_state(function.fn):
         return original(function, tx, *call)
     source = GlobalSource(tx.output.install_global_by_id("__function", function.fn))
     function = copy.copy(function)
@@ -180,7 +184,7 @@ def _is_guardable(source: Any) -> bool:
         name = source.make_guard(GuardBuilder.TYPE_MATCH).name
     except NotImplementedError:  # The object is a constant, or was made by the function.
         return False
-    is_exempt = is_from_optimizer_source(source) or is_from_skip_guard_source(source)
+    is_exempt = is_from_optimizer_source(source) or is_exempt_from_guards(source)
     return not is_exempt and not _OWNED_DICT.search(name)
 
 
@@ -195,5 +199,5 @@ def _guard(condition: str, sources: Sequence[Any]) -> None:
 
 
 def PYTHON_CONDITION(builder: Any, _guard: Any, text: str, sources: Sequence[Any]) -> None:
-    code = text.format(*(builder.arg_ref(source.name) for source in sources))
+    code = text.format(*(builder.arg_ref(source_name(source)) for source in sources))
     builder.add_python_lambda_leaf_guard_to_root([code], [code])

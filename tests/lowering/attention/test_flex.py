@@ -4,14 +4,15 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.attention.flex_attention as flex
 from torch.nn.attention.flex_attention import (
-    AuxRequest,
     BlockMask,
     create_block_mask,
     flex_attention,
 )
 
 import firesteel
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.dtypes import DType
 from firesteel.ir.kinds.attention import Attention
 from firesteel.targets.cuda.target import CudaTarget
@@ -56,8 +57,10 @@ def laid_out(rng, randn, sizes, dtype, grad):
 
 
 def attend(q, k, v, mask=None, score_mod=None):
+    if RELEASE < (2, 9):
+        return flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_lse=True)
     output, aux = flex_attention(
-        q, k, v, score_mod, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        q, k, v, score_mod, mask, enable_gqa=True, return_aux=flex.AuxRequest(lse=True)
     )
     return output, aux.lse
 
@@ -156,7 +159,7 @@ def test_positions_are_64_bits_wide_as_in_eager(randn):
 
 def test_the_largest_scores_can_be_returned(gpu, randn):
     def function(*inputs):
-        return flex_attention(*inputs, return_aux=AuxRequest(max_scores=True))[1].max_scores
+        return flex_attention(*inputs, return_aux=flex.AuxRequest(max_scores=True))[1].max_scores
 
     check_by_float64(function, *(randn(1, 2, 70, 16) for _ in "qkv"))
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import convert_frame
-from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.types import (
     ConvertFrameReturn,
@@ -32,6 +31,7 @@ from firesteel.cache.frames.witness import Fold, Witness
 from firesteel.cache.store import Cache, make_key
 from firesteel.cache.surroundings import Reach, surroundings
 from firesteel.cache.uncacheable import Uncacheable
+from firesteel.compat.dynamo import graph_behind
 from firesteel.settings import Settings
 
 
@@ -140,10 +140,7 @@ def _called_by_name(witness: Witness, found: Findings, frame: Any) -> dict[str, 
     for name in sorted(witness.output.installed_globals - found.installed.keys()):
         value = frame.f_globals[name]
         if name.startswith("__compiled_fn"):
-            called[name] = graph = innermost_fn(value)
-            # Dynamo may switch subclasses off around a graph, as the graph does itself.
-            if getattr(graph, "__name__", "") == "_tf_disabled_wrapper":
-                called[name] = graph.__closure__[0].cell_contents  # type: ignore[index]
+            called[name] = graph_behind(value)
         elif isinstance(value, CodeType) and id(value) in witness.resumes:  # before torch 2.12
             called[name] = _Resume(witness.resumes[id(value)], is_bare=True)
         elif name.startswith("__resume_at"):

@@ -26,7 +26,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from firesteel.cache.fingerprints import CONSTANTS, codes_in, home_of, is_stock
 from firesteel.cache.frames.description import Depth, Describer, digest
-from firesteel.cache.frames.guards import EXACT, IDENTITY, TENSOR, observations
+from firesteel.cache.frames.guards import EXACT, IDENTITY, TENSOR, WEIGHT, observations
 from firesteel.cache.frames.witness import Witness
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.capture.blocks.sources import name_of
@@ -122,7 +122,9 @@ class Findings:
             text = self.describer.describe(value, reading.how == EXACT)
         return text if len(text) < 32 else digest(text)
 
-    def _tensor(self, tensor: torch.Tensor, sizes: Sequence[bool], strides: Sequence[bool]) -> str:
+    def _tensor(
+        self, tensor: torch.Tensor, sizes: Sequence[bool], strides: Sequence[bool], is_loose: bool
+    ) -> str:
         """Also what no guard covers, but AOTAutograd looks at."""
         self.tensors.append(tensor)
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -131,7 +133,7 @@ class Findings:
         facts = (
             (tensor.dtype, tensor.device, tensor.dim(), str(torch._C._dispatch_keys(tensor))),
             [number if is_fixed else None for number, is_fixed in fixed],
-            (tensor.requires_grad, tensor.is_leaf, tensor._is_view()),
+            (tensor.requires_grad and not is_loose, tensor.is_leaf, tensor._is_view()),
             (tensor.grad_dtype if tensor.is_leaf else None, all(sizes) and tensor.storage_offset()),
             [sorted(getattr(tensor, f"_dynamo_{mark}_indices", ())) for mark in _MARKS],
             [vars(tensor).get(f"_dynamo_{mark}") for mark in ("dynamic_range", "unbacked_bounds")],
@@ -167,10 +169,10 @@ class Gatherer:
     def _guarded(self, witness: Witness) -> Iterator[Reading]:
         guards = [*witness.guards, *witness.waived]
         for source, path, how in observations(guards, self._output.guard_on_key_order):
-            if how == TENSOR:
+            if how in (TENSOR, WEIGHT):
                 layout = self._output.input_source_to_sizes_strides[source]
                 fixed = (tuple(map(is_concrete_int, layout[part])) for part in ("size", "stride"))
-                yield Reading(path, tuple(fixed))
+                yield Reading(path, (*fixed, how == WEIGHT))
             elif how == IDENTITY:
                 value = eval(path, self._scope)
                 is_code = isinstance(value, type | FunctionType)
@@ -180,7 +182,7 @@ class Gatherer:
                 if path.startswith("type("):
                     self._note(kind := eval(path, self._scope), Depth.CODE)
                     if hasattr(kind, "__tensor_flatten__"):  # Some versions guard only its parts.
-                        yield Reading(source.name, ((), ()))
+                        yield Reading(source.name, ((), (), False))
                 yield Reading(path, how)
 
     def _read(self, witness: Witness) -> Iterator[Reading]:

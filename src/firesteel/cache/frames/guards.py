@@ -21,13 +21,14 @@ from torch.utils._ordered_set import OrderedSet
 from firesteel.cache.uncacheable import Uncacheable
 from firesteel.capture.blocks.sources import subject_of
 
-TENSOR, IDENTITY, EXACT = "tensor", "identity", "exact"
+TENSOR, WEIGHT, IDENTITY, EXACT = "tensor", "weight", "identity", "exact"
 
 # For each kind of guard: what it takes from the value at `{0}` as it is built, and how to compare.
 _TYPE, _LENGTH, _KEYS = ("type({0})", None), ("len({0})", None), ("[*{0}]", None)
 _VALUE, _IDENTITY = ("{0}", EXACT), ("{0}", IDENTITY)
 _OBSERVED: dict[str, Sequence[tuple[str, str | None]]] = {
     "TENSOR_MATCH": [("{0}", TENSOR)],
+    "WEIGHT_MATCH": [("{0}", WEIGHT)],
     "TYPE_MATCH": [_TYPE],
     "HASATTR": [("hasattr({0}, {attr!r})", None)],
     "SEQUENCE_LENGTH": [_TYPE, _LENGTH],
@@ -114,7 +115,8 @@ class StoredGuards:
     def of(guards: Sequence[Guard], output: Any) -> "StoredGuards":
         if output.aotautograd_guards:
             raise Uncacheable("tracing assumed something about how inputs overlap")
-        tensors = {g.originating_source for g in guards if g.create_fn_name() == "TENSOR_MATCH"}
+        kinds = "TENSOR_MATCH", "WEIGHT_MATCH"
+        tensors = {each.originating_source for each in guards if each.create_fn_name() in kinds}
         layouts = {
             source: {
                 part: [int(n) if is_concrete_int(n) else None for n in numbers]

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.fx import GraphModule, Node
 
 from firesteel.capture.nodes import block_calls, body_of, example_of, fake_mode_of, placeholders_of
@@ -35,7 +34,8 @@ class FrozenWeights:
         inputs, mode = {}, fake_mode_of(aten)
         for node in placeholders_of(aten.graph):
             kind = node.meta["desc"]
-            if type(kind) is PlainAOTInput and (fake := self._fakes.get(kind.idx)) is not None:
+            is_plain = type(kind).__name__ == "PlainAOTInput"
+            if is_plain and (fake := self._fakes.get(kind.idx)) is not None:
                 node.meta["val"] = empty_fake(mode, fake.shape, fake.stride(), fake)
                 inputs[str(kind.idx)] = node
         for call in block_calls(aten):

@@ -16,7 +16,7 @@ from torch._guards import Guard, Source
 
 from firesteel.capture.blocks.sources import is_under
 from firesteel.capture.flat_guards import create_guards
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.dynamo import add_guard
 
 
 @dataclass(eq=False)
@@ -98,7 +98,7 @@ class Sharing:
 def SHARES_AS_FIRST_INSTANCE(builder: Any, guard: Guard, sharing: Sharing) -> None:
     test = eval(sharing.text(), {**_get_closure_vars(), "G": builder.scope["G"]})
     text = f"each block shares the objects that {guard.name} shares"
-    builder.guard_manager.root.add_epilogue_lambda_guard(test, [text], *_stack_of(guard))
+    add_guard(builder.guard_manager.root.add_epilogue_lambda_guard, test, text, guard.user_stack)
 
 
 def LIKE_FIRST_INSTANCE(builder: Any, guard: Guard, likeness: Likeness) -> None:
@@ -109,13 +109,8 @@ def LIKE_FIRST_INSTANCE(builder: Any, guard: Guard, likeness: Likeness) -> None:
         built.add(likeness)
         likeness.build(builder.f_code, builder.check_fn_manager.output_graph)
     text = f"{guard.name} is like {likeness.root.name}"
-    builder.get_guard_manager(guard).add_lambda_guard(
-        likeness.test_for(guard.name), [text], *_stack_of(guard)
-    )
-
-
-def _stack_of(guard: Guard) -> list[Any]:
-    return [guard.user_stack] if RELEASE >= (2, 11) else []
+    manager = builder.get_guard_manager(guard)
+    add_guard(manager.add_lambda_guard, likeness.test_for(guard.name), text, guard.user_stack)
 
 
 def _identity(value: Any, _name: str) -> int:

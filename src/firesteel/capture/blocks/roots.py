@@ -15,7 +15,7 @@ from firesteel.capture.blocks.variables import Unlike, Variable, is_a, is_intege
 from firesteel.capture.nodes import example_of
 
 Leaf = tuple[Source, Variable]
-_OWN_GUARDS = ("TENSOR_MATCH", "ID_MATCH", "TYPE_MATCH", "EQUALS_MATCH", "CONSTANT_MATCH")
+_OWN_GUARDS = "TENSOR_MATCH WEIGHT_MATCH ID_MATCH TYPE_MATCH EQUALS_MATCH CONSTANT_MATCH".split()
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Root:
             if guard.inner_create_fn() is not GuardBuilder.DUPLICATE_INPUT
             if not (guard.name in own and guard.create_fn_name() in _OWN_GUARDS)
         ]
-        if any(getattr(GuardBuilder, g.create_fn_name(), None) is None for g in guards):
+        kinds = {guard.create_fn_name() for guard in guards} - {"WEIGHT_MATCH"}
+        if not all(hasattr(GuardBuilder, kind) for kind in kinds):
             raise Unlike("it needs a guard that cannot be moved to another instance")
         self.likeness = Likeness(source, guards) if guards else None
         if self.likeness:

@@ -18,7 +18,7 @@ from torch._dynamo.variables import (
 from torch._dynamo.variables.base import AttributeMutationNew
 from torch._guards import Source
 
-from firesteel.compat.patches import RELEASE
+from firesteel.compat.releases import RELEASE
 
 Variable = Any
 Integer: Any = type(ConstantVariable.create(0))  # In newer versions, a class of its own.

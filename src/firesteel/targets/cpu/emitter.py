@@ -29,6 +29,7 @@ from firesteel.targets.cpu.pointwise import Pointwise
 from firesteel.targets.cpu.product import Product
 from firesteel.targets.cpu.reduction import Reduction
 from firesteel.targets.cpu.runner import Step, share_runner, word
+from firesteel.targets.cpu.threads import host_pool
 from firesteel.targets.cpu.turns import Turns
 from firesteel.targets.cpu.winograd import Winograd
 from firesteel.targets.target import argument_format
@@ -43,7 +44,7 @@ def emit_kernel(
     """The kernel runs on any number of threads with the same result, and best on the device's."""
     loops = _loops_of(kernel, replace(device, lanes=native_lanes(features)))
     module = Module(features)
-    share_runner(module)
+    share_runner(module, host_pool())
     entry = module.define(name, "void", ["ptr", "ptr"], exported=True)
     task = module.define("task", "void", ["i64", "i64", "ptr", "ptr", "i64", "ptr"])
     _emit_entry(entry, kernel, loops)

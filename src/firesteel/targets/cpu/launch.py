@@ -3,32 +3,25 @@
 import builtins
 import ctypes
 import functools
-import os
 import struct
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-
-import torch
 
 from firesteel.ir.index import hint
 from firesteel.ir.memory import Buffer
 from firesteel.ir.scalar import CheckError
+from firesteel.targets.cpu import threads
 from firesteel.targets.cpu.link import Linked, link
-from firesteel.targets.cpu.runner import NO_MEMORY, NO_STORAGE, RUN, table_of
+from firesteel.targets.cpu.runner import NO_MEMORY, NO_STORAGE, runner_name, table_of
 from firesteel.targets.target import ChainedCall, Launch
 from firesteel.targets.tensors import FreedStorage
 
 # ctypes lets go of the GIL for the length of the call.
 _Runner = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
 _Failure = ctypes.c_int64 * 2
-_FROM_TORCH = (  # all of its stable C interface
-    "torch_parallel_for torch_get_num_threads aoti_torch_get_data_ptr aoti_torch_get_storage_size "
-    "aoti_torch_get_storage_offset"
-).split()
-_SOFT_PAUSE = 1  # OpenMP's `omp_pause_soft`, which keeps the number of threads
+_FROM_TORCH = [f"aoti_torch_get_{what}" for what in ("data_ptr", "storage_size", "storage_offset")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +49,8 @@ def load(
     failures: Sequence[CheckError],
 ) -> Loaded:
     shared = {each: _shared(each, code).address for each, code in helpers.items()}
-    return Loaded(link(binary, name, shared), shared[RUN], argument_format, failures)
+    runner = shared[runner_name(threads.host_pool())]
+    return Loaded(link(binary, name, shared), runner, argument_format, failures)
 
 
 @functools.cache
@@ -102,15 +96,10 @@ def chain(calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch
 
 @functools.cache
 def _imports() -> dict[str, int]:
-    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-    name = names.get(sys.platform, "libtorch_cpu.so")
-    beside_torch = Path(torch.__file__).parent / "lib" / name
-    # Torch has loaded it already, so its bare name finds it where a distribution has moved it.
-    libtorch = ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name)
-    _end_threads_at_a_fork(libtorch)
+    threads.end_threads_at_a_fork()
     c = libc()
-    functions = {name: getattr(libtorch, name) for name in _FROM_TORCH}
-    functions |= {"malloc": c.malloc, "free": c.free}
+    functions = {name: getattr(threads.libtorch(), name) for name in _FROM_TORCH}
+    functions |= {"malloc": c.malloc, "free": c.free, **threads.functions_of(threads.host_pool())}
     functions["sched_yield"] = (
         ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else c.sched_yield
     )
@@ -119,15 +108,3 @@ def _imports() -> dict[str, int]:
 
 def libc() -> ctypes.CDLL:
     return ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-
-
-def _end_threads_at_a_fork(libtorch: ctypes.CDLL) -> None:
-    """A child waits for ever for the threads that GNU OpenMP had in its parent, and a fused kernel
-    starts them where eager's small ops do not. Once ended, they start anew in either process."""
-
-    def end_threads() -> None:
-        if torch.get_num_threads() > 1:  # A loader's worker has one, and may have its parent's.
-            libtorch.omp_pause_resource_all(_SOFT_PAUSE)
-
-    if sys.platform == "linux" and hasattr(libtorch, "omp_pause_resource_all"):
-        os.register_at_fork(before=end_threads)

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from firesteel.targets.cpu.builder import SCALAR, Function, Module, Value
+from firesteel.targets.cpu.threads import Pool
 
-RUN = "firesteel_run"
 NO_MEMORY, NO_STORAGE = 0xFF, 0xFE  # as the low byte of a status
 LINE = 8  # words in a line of the cache
 _TAKEN_BITS = 40  # of a cursor. The others hold the number of the kernel that it counts for.
@@ -45,7 +45,7 @@ class _State(IntEnum):
 def table_of(
     reaches: Sequence[tuple[int, int]], calls: Sequence[tuple[int, Sequence[tuple[int, int]]]]
 ) -> list[int]:
-    """A chain as `RUN(table, bases, failure)` takes it.
+    """A chain as the runner takes it, with the bases and a place for a failure.
 
     A base is a number, or else a tensor's handle. That has a reach: how many elements its storage
     must hold, and their size. A call is a kernel's entry point and its arguments, each of which is
@@ -57,8 +57,12 @@ def table_of(
     return table
 
 
-def share_runner(module: Module) -> None:
-    module.share(_firesteel_run, ("ptr", "ptr", "ptr"))
+def share_runner(module: Module, pool: Pool) -> None:
+    module.share(_firesteel_run, ("ptr", "ptr", "ptr"), pool)
+
+
+def runner_name(pool: Pool) -> str:
+    return f"firesteel_run_{pool}"
 
 
 def word(words: Value, position: Value | int) -> Value:
@@ -95,13 +99,12 @@ def _is_null(pointer: Value) -> Value:
     return pointer.cast("ptrtoint", "i64").eq(0)
 
 
-def _firesteel_run(function: Function) -> None:
+def _firesteel_run(function: Function, pool: Pool) -> None:
     """At a failure, `failure` gets the status and where that is from."""
     table, given, failure = function.parameters
     _work(function.module.define("work", "void", ["i64", "i64", "ptr"]))
-    zero, one, asked = *(function.constant(n, "i64") for n in (0, 1)), function.array("i32", 1)
-    function.call("torch_get_num_threads", "i32", SCALAR, asked)
-    count, threads = _read(table, 0), function.load(asked, "i32").cast("zext", "i64")
+    zero, one = (function.constant(n, "i64") for n in (0, 1))
+    count, threads = _read(table, 0), _count_threads(function, pool).cast("zext", "i64")
     shared = threads * LINE + _State.CURSORS.value
     size = (shared + _read(table, 1) + count * len(Step) + _read(table, 2)) * 8
     block, state = _allocate(size)
@@ -114,12 +117,47 @@ def _firesteel_run(function: Function) -> None:
         is_large = _describe(table, bases, state, word(bases, _read(table, 1)))
         _write(state, _State.THREADS, function.select(is_large, threads, 1))
         with function.when(is_large):
-            work = Value(function, "@work", "ptr")
-            function.call("torch_parallel_for", "i32", SCALAR, zero, threads, one, work, state)
+            _wake(pool, threads, state)
         with function.when(~is_large):
             function.call("work", "void", SCALAR, zero, one, state)
         function.store(failure, function.load(word(state, _State.STATUS), "i64", 2))
         function.call("free", "void", SCALAR, block)
+
+
+def _count_threads(function: Function, pool: Pool) -> Value:
+    if pool is Pool.NONE:
+        return function.constant(1, "i32")
+    if pool is not Pool.TORCH:
+        return function.call("at_get_num_threads", "i32", SCALAR)
+    asked = function.array("i32", 1)
+    function.call("torch_get_num_threads", "i32", SCALAR, asked)
+    return function.load(asked, "i32")
+
+
+def _wake(pool: Pool, threads: Value, state: Value) -> None:
+    """Has each thread call `work` with its number, and waits for them all."""
+    function = state.function
+    zero, one = (function.constant(n, "i64") for n in (0, 1))
+    work, member = (Value(function, f"@{name}", "ptr") for name in ("work", "member"))
+    if pool is Pool.TORCH:
+        function.call(pool.value, "i32", SCALAR, zero, threads, one, work, state)
+    elif pool is Pool.GNU_OPENMP:
+        _member(function.module.define("member", "void", ["ptr"]))
+        team, flags = threads.cast("trunc", "i32"), function.constant(0, "i32")
+        function.call(pool.value, "void", SCALAR, member, state, team, flags)
+    elif pool is Pool.INTEL_OPENMP:
+        _member(function.module.define("member", "void", ["ptr", "ptr", "ptr"]))
+        function.clear(place := function.array("i64", 3), one * 24)  # in the source: none
+        function.call(pool.value, "void", SCALAR, place, function.constant(1, "i32"), member, state)
+    else:
+        function.call("work", "void", SCALAR, zero, one, state)
+
+
+def _member(function: Function) -> None:
+    """A thread of an OpenMP team, whose last parameter is the state."""
+    thread = function.call("omp_get_thread_num", "i32", SCALAR).cast("zext", "i64")
+    function.call("work", "void", SCALAR, thread, thread + 1, function.parameters[-1])
+    function.do("ret void")
 
 
 def _resolve(table: Value, given: Value, state: Value, bases: Value) -> None:

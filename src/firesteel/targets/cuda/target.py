@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from firesteel.compat.releases import Feature
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.origin import Origin
@@ -116,7 +117,7 @@ class CudaTarget(Target):
         return cuda_allocator(self.device)
 
     def recorder(self) -> Recorder | None:
-        is_able = driver.version() >= OLDEST_DRIVER
+        is_able = Feature.CUDA_GRAPHS.is_on and driver.version() >= OLDEST_DRIVER
         return CudaRecorder(self.device, self.chip, self._build_and_load) if is_able else None
 
     def _build_and_load(self, kernel: Kernel, name: str, is_batch: bool) -> Launch:
