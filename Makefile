@@ -4,10 +4,14 @@ INSTALLED := .venv/installed
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 PRETRAINED := tests/integrations/test_pretrained_models.py
+WINDOWS_TORCH ?= 2.13.0
+WINDOWS_TESTS := $(addprefix tests/,cli launch targets/cpu runtime/test_builds.py runtime/test_chains.py \
+	cache/test_store.py contain/test_rerun.py lowering/test_reduction_ops.py lowering/test_moving_data.py)
 KERNEL_TESTS := $(addprefix tests/lowering/,attention test_gpu_products.py test_scatters_and_scans.py) \
 	tests/schedule/test_paired_columns.py
 
-.PHONY: demo test lint test-gpu test-kernels test-tools test-models test-matrix bench scaling conformance
+.PHONY: demo test lint test-gpu test-kernels test-tools test-models test-matrix \
+	test-windows test-comfyui wheel bench scaling conformance
 
 demo: $(INSTALLED)
 	$(BIN)/python -m examples.train_unet $(ARGS)
@@ -59,7 +63,7 @@ test-models: .venv/integrations
 
 # The two ends of every range that we accept, each in an environment of its own.
 test-matrix:
-	$(call test_in,.venv-oldest,$(OLDEST_PYTHON),"torch==2.10.*" "llvmlite==0.45.*")
+	$(call test_in,.venv-oldest,$(OLDEST_PYTHON),"torch==2.6.*" "llvmlite==0.45.*")
 	$(call test_in,.venv-newest,$(NEWEST_PYTHON),torch llvmlite)
 
 define test_in
@@ -67,6 +71,18 @@ $(2) -m venv $(1)
 $(1)/bin/python -m pip install --quiet --upgrade $(3) --editable ".[dev]"
 $(1)/bin/python -m pytest -n auto --dist worksteal $(ARGS)
 endef
+
+test-windows: wheel
+	tools/test_windows.sh $(BIN)/python $(WINDOWS_TORCH) -n 2 --dist worksteal $(WINDOWS_TESTS) $(ARGS)
+
+# In ComfyUI's own environment, which must have Firesteel and pytest.
+test-comfyui:
+	COMFYUI=$(or $(COMFYUI),$(error Name ComfyUI's folder: make test-comfyui COMFYUI=folder)) \
+		$(PYTHON) -m pytest -m slow tests/integrations/comfyui/test_real_server.py $(ARGS)
+
+wheel: $(INSTALLED)
+	rm -f dist/firesteel-*.whl
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 
 conformance: $(INSTALLED)
 	$(BIN)/python -m sweeps.conformance $(ARGS)

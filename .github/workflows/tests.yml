@@ -18,7 +18,7 @@ jobs:
       matrix:
         os: [ubuntu-latest, windows-latest, macos-latest]
         versions:
-          - {name: oldest, python: "3.10", torch: "torch==2.10.*", llvmlite: "llvmlite==0.45.*"}
+          - {name: oldest, python: "3.10", torch: "torch==2.6.*", llvmlite: "llvmlite==0.45.*"}
           - {name: newest, python: "3.14", torch: torch, llvmlite: llvmlite}
     steps:
       - uses: actions/checkout@v4

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from firesteel.api.process import JOURNAL
+from firesteel.api.process import ADAPTER, JOURNAL
 from firesteel.reporting.summary import Report
 from firesteel.version import __version__
 
-__all__ = ["__version__", "compile", "report", "reset"]
+__all__ = ["__version__", "compile", "enable", "report", "reset"]
 
 
 def compile(
@@ -25,13 +25,31 @@ def compile(
     inputs. `backend` is any of `torch.compile`'s backends, or `"module:function"`. The other
     arguments are those of `torch.compile`.
     """
+    from firesteel.compat.releases import is_supported, left_as_it_is
+
+    if not is_supported():
+        return left_as_it_is(model)
     from firesteel.capture.speedups import collecting_rarely
 
     with collecting_rarely():  # The first use imports most of the compiler.
         from firesteel.api.compile import Compiler
 
-        compiler = Compiler(backend, strict, verify, torch_compile_arguments)
+        asked = {"backend": backend, "strict": strict, "verify": verify, **torch_compile_arguments}
+        given = ADAPTER.arguments(asked, "firesteel") if ADAPTER.arguments else asked
+        compiler = Compiler(given.pop("backend"), given.pop("strict"), given.pop("verify"), given)
         return compiler.compile if model is None else compiler.compile(model)
+
+
+def enable(
+    backend: str | Callable[..., Any] = "firesteel", strict: bool = False, verify: bool = False
+) -> None:
+    """From now on `torch.compile` uses Firesteel, here and in the processes that this one starts.
+
+    It is what `firesteel run` does from outside, and takes the arguments of `compile`.
+    """
+    from firesteel.launch import adapt
+
+    adapt.enable(backend, strict, verify)
 
 
 def report() -> Report:
@@ -43,5 +61,8 @@ def reset() -> None:
     """Forget the report and all code compiled in this process. The disk cache stays."""
     import torch
 
-    torch.compiler.reset()
+    from firesteel.compat.releases import is_supported
+
+    if is_supported():
+        torch.compiler.reset()
     JOURNAL.clear()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import firesteel
+from tests.marks import since
 
 
 def facts():
@@ -75,6 +76,7 @@ def test_fullgraph_raises_at_a_graph_break():
         firesteel.compile(lambda x: x if x.sum() > 0 else -x, fullgraph=True)(torch.ones(2))
 
 
+@since(2, 8, lacking="guard_filter_fn")
 @pytest.mark.parametrize("compile", [firesteel.compile, torch.compile])
 def test_inductors_options_give_one_warning(compile):
     def two_graphs(x):

@@ -13,7 +13,9 @@ from typing import NamedTuple
 import pytest
 from torch.testing import assert_close
 
+from firesteel.compat.releases import Feature
 from tests.cache.runs import Server
+from tests.marks import needs
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -444,6 +446,7 @@ def test_a_second_run_sees_a_change(two_runs, name, what):
 
 
 # A function under `allow_in_graph` could change unseen, so its caller is traced at every start.
+@needs(Feature.WARM_START)
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if name != "allowed in the graph"])
 def test_an_unchanged_second_run_traces_nothing(two_runs, name):
     first, second = two_runs(name)

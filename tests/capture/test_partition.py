@@ -78,7 +78,7 @@ def test_an_input_with_a_gradient_is_not_read_again_after_its_update(device):
         result = compile(square)(hidden := x * 2, x)
         return hidden, torch.autograd.grad((hidden + result).sum(), x)
 
-    compare(program, needs=["capture.partition._overwritten_inputs"])
+    compare(program, needs=["capture.partition._overwritten_inputs", "note_copied_over"])
 
 
 def test_an_overwritten_input_is_not_saved_for_its_size(device):

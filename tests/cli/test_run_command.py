@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import venv
 
 import pytest
 from click.testing import CliRunner
@@ -30,17 +31,45 @@ def run_script(tmp_path):
 
 @pytest.mark.parametrize("options", [(), ("-m",), ("--report", "r.html")])
 def test_arguments_and_status_pass_through_and_torch_stays_unimported(run_script, options):
-    arguments = ["--strict", "-m", "two words", "--", "--help"]
+    arguments = ["--strict", "-m", "two words", "--", "--help", "*.py", "50%%", "%PATH%", "~"]
     source = "import sys; print(__name__, 'torch' in sys.modules, sys.argv[1:]); sys.exit(7)"
     done = run_script(source, *options, arguments=arguments)
     assert (done.returncode, done.stdout) == (7, f"__main__ False {arguments}\n")
 
 
+@pytest.mark.skipif(sys.flags.ignore_environment, reason="this Python has no use for PYTHONPATH")
 def test_the_users_own_sitecustomize_still_runs(run_script, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("print('theirs')")
     path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
     assert run_script("print('job')", PYTHONPATH=path).stdout.count("theirs") == 2
+
+
+IS_HOOKED = "import sys; print('_AdaptAfterImport' in repr(sys.meta_path))"
+
+
+def test_an_isolated_child_is_reached(run_script):
+    source = f"import subprocess, sys; subprocess.run([sys.executable, '-I', '-c', {IS_HOOKED!r}])"
+    assert run_script(source).stdout == "True\n"
+
+
+def test_a_console_script_runs_in_this_python_with_its_own_arguments(tmp_path):
+    (tmp_path / "pytest").mkdir()  # A folder of that name is no script.
+    (tmp_path / "test_it.py").write_text(f"def test_it(): {IS_HOOKED}; assert 0")
+    command = [*RUN, "pytest", "-qs", "test_it.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()[0]) == (1, "True")
+
+
+@posix_only
+def test_another_pythons_command_says_that_it_keeps_torch_compile(tmp_path):
+    (tmp_path / "torch.py").touch()
+    venv.create(tmp_path / "other")
+    (tmp_path / "tool").write_text(f"#!{tmp_path}/other/bin/python\nimport torch; print('ran')")
+    (tmp_path / "tool").chmod(0o755)
+    environment = {"PATH": str(tmp_path)}
+    done = subprocess.run([*RUN, "tool"], env=environment, capture_output=True, text=True)
+    assert done.stdout == "ran\n" and "other/bin/python keeps torch.compile" in done.stderr
 
 
 @posix_only

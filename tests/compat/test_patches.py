@@ -27,11 +27,20 @@ import firesteel
 from firesteel.capture.reader import read_graph
 from firesteel.compat import patching
 from firesteel.compat.patches import PATCHES, SETTINGS, Scope
-from firesteel.compat.releases import RELEASE
+from firesteel.compat.releases import RELEASE, Feature
 from firesteel.semantics.rules import EagerRule
 from tests.lowered import plain_graphs
-from tests.marks import one_in
-from tests.programs import assert_close, compare, eagerly, empty_cache, leaf, start, switched_off
+from tests.marks import needs, one_in, since
+from tests.programs import (
+    assert_close,
+    compare,
+    eagerly,
+    empty_cache,
+    is_named,
+    leaf,
+    start,
+    switched_off,
+)
 
 ROOT = Path(__file__).parents[2]
 NEEDED = {patch.name: patch for patch in PATCHES if patch.is_needed}
@@ -266,6 +275,7 @@ def test_torch_alone_does_not_tell_the_users_error_from_its_own():
     compare(mismatch, needs=["Observer.run_node"])
 
 
+@needs(Feature.WARM_START)
 def test_torch_alone_keeps_no_record_that_could_be_cached():
     with switched_off("note_arguments"):
         assert not start(program, strict=True)[3]["saved a graph"]
@@ -282,6 +292,7 @@ def test_torch_alone_traces_upsampling_with_a_scatter_for_its_gradient():
         assert "index_put" in traced_ops()
 
 
+@since(2, 7, lacking="a saved state for attention on the CPU")
 @pytest.mark.skipif(RELEASE > (2, 15), reason="it does not")
 def test_torch_alone_saves_a_random_state_for_attention_without_dropout():
     def attend(compile):
@@ -312,6 +323,7 @@ def test_layers_of_one_class_share_the_guard_on_their_method():
     assert guards_of_layers(2).count("__code__") == guards_of_layers(6).count("__code__")
 
 
+@needs(Feature.FLAT_GUARDS)
 def test_torch_alone_has_a_tree_of_guards_that_grows_with_the_model():
     def growth():
         few, many = (guards_of_layers(count).count("GuardManager") for count in (2, 3))
@@ -343,6 +355,8 @@ def test_torch_alone_tokenizes_files_for_logs_that_are_off(monkeypatch):
     ],
 )
 def test_torch_alone_does_work_that_nobody_needs(speed_up, owner, name, monkeypatch):
+    if not any(is_named(patch, speed_up) and patch.is_needed for patch in PATCHES):
+        pytest.skip("this torch does not do that work")
     monkeypatch.setattr(trace_log, "handlers", [])  # pytest's own
 
     def calls():
@@ -365,6 +379,9 @@ def test_torch_alone_does_work_that_nobody_needs(speed_up, owner, name, monkeypa
     ],
 )
 def test_torch_alone_works_more_for_symbolic_sizes(speed_up, owner, name):
+    if not any(is_named(patch, speed_up) and patch.is_needed for patch in PATCHES):
+        pytest.skip("this torch does not do that work")
+
     def calls():
         spy = mock.Mock(wraps=getattr(original, "fget", original))
         counted = property(spy) if isinstance(original, property) else lambda *args: spy(*args)

@@ -220,6 +220,7 @@ def test_fault_in_a_backward_graph(when, stage):
             compiled(weight).backward()
         return weight.grad
 
+    stage = stage if RELEASE >= (2, 10) else "launching"  # Backward is compiled when it is run.
     backend = aot_autograd(fw_compiler=boxed(Picky("tanh_backward", when=when)))
     report, _ = compare(program, faults=[stage], backend=backend)
     assert [(each["stage"], each["op"]) for each in report["fallbacks"]] == [(stage, "tanh")]

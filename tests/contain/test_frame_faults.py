@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import firesteel
 from firesteel.compat.releases import RELEASE
 from firesteel.ir.origin import CompilerError
-from tests.programs import compare, leaf, matches_eager, stages, start, switched_off
+from tests.programs import between, compare, leaf, matches_eager, stages, start, switched_off
 
 
 @functools.lru_cache
@@ -125,7 +125,7 @@ def test_gather_into_a_buffer_at_changing_sizes(compile):
     return [pick(torch.randn(6, 3), torch.randint(6, b.shape), b) for b in buffers], buffers
 
 
-@matches_eager(faults=["capture"])
+@matches_eager(faults=between((2, 7), None, "capture"))
 def test_range_between_two_tensor_elements(compile):
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         between = compile(lambda ends: torch.arange(ends[0], ends[1]) + 1)
@@ -187,7 +187,9 @@ def test_users_errors_are_eagers_and_leave_the_function_compiled(fullgraph):
     assert report["kernels"] > 0
 
 
-@matches_eager(needs=["guard_global_hooks", "dynamo.skip_nnmodule_hook_guards"])
+@matches_eager(
+    needs=[*between((2, 7), None, "guard_global_hooks"), "dynamo.skip_nnmodule_hook_guards"]
+)
 def test_hooks_and_adapters_added_after_the_first_call_take_effect(compile):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     compiled, x = compile(model), torch.randn(2, 3)
@@ -233,7 +235,7 @@ def test_graph_breaks_and_recompiles_are_reported_with_their_reasons():
     report, warned = compare(program)
     [event] = report["graph_breaks"]
     assert (event["file"], event["line"]) == (__file__, branch.__code__.co_firstlineno + 1)
-    assert "branching" in event["reason"]
+    assert "Data-dependent" in event["reason"]
     assert "name" in report["recompiles"][0]["reason"]
     assert not warned
 
@@ -243,7 +245,7 @@ def test_recompile_limit_is_reported_with_the_guard():
         compiled = compile(lambda x, label: x * len(label) if label != "none" else x)
         return [compiled(torch.ones(2), "a" * length) for length in range(1, 6)]
 
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with torch._dynamo.config.patch(cache_size_limit=2):
         report, warned = compare(program, faults=["recompiling"])
     assert stages(report) == ["recompiling"]
     assert len(warned) == 1 and "label == 'a" in warned[0]
@@ -254,7 +256,7 @@ def test_torchs_own_modules_do_not_share_one_recompile_limit():
         models = [nn.ReLU(), nn.Tanh(), nn.Sigmoid(), torch.cos, operator.neg]
         return [compile(model)(torch.ones(2)) for model in models]
 
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with torch._dynamo.config.patch(cache_size_limit=2):
         report, _ = compare(program)
     assert report["graphs"] == 5
 
@@ -283,7 +285,7 @@ def test_sequentials_beyond_their_shared_limit_still_have_their_layers_compiled(
 
     models = [nn.Sequential(layer) for layer in (nn.SiLU(), nn.Tanh(), nn.GELU(), Wave())]
     x = torch.randn(4, 8)
-    with torch._dynamo.config.patch(recompile_limit=2):
+    with torch._dynamo.config.patch(cache_size_limit=2):
         result = firesteel.compile(in_a_loop_with_a_break, strict=True)(models, x)
     torch.testing.assert_close(result, in_a_loop_with_a_break(models, x))
     report = firesteel.report().to_dict()

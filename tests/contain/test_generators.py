@@ -14,7 +14,10 @@ DRAWS = {"torch": lambda: torch.randint(2**62, ()).item(), "python": random.rand
 @pytest.mark.parametrize(
     ("generator", "needs"),
     # "TraceWithoutRewinding" and "spare_pythons_generator" cannot be switched off.
-    [("torch", [TORCH_ALONE, "leave_generators_alone"]), ("python", [TORCH_ALONE])],
+    [
+        ("torch", [TORCH_ALONE, "leave_generators_alone", "preserve_without_rewinding"]),
+        ("python", [TORCH_ALONE]),
+    ],
 )
 def test_a_thread_that_draws_during_a_compile_gets_no_number_twice(generator, needs, monkeypatch):
     drawn = []

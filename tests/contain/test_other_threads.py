@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 import firesteel
 from firesteel.compat.releases import RELEASE
+from tests.marks import since
 from tests.programs import assert_close, compare
 
 REFUSAL = "using FX to symbolically trace"
@@ -54,6 +55,7 @@ def test_tracing_a_compiled_function_with_fx_is_still_refused(randn):
         torch.fx.symbolic_trace(lambda x: compiled(x))
 
 
+@since(2, 9, lacking="is_fx_symbolic_tracing")
 def test_a_model_that_asks_whether_fx_is_tracing_is_one_graph():
     def asking(x):
         return x.cos() if _symbolic_trace.is_fx_symbolic_tracing() else x.sin()

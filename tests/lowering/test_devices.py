@@ -11,6 +11,7 @@ from firesteel.ir.kinds.contraction import Contraction
 from firesteel.ir.printer import program_text
 from firesteel.lowering.lower import lower
 from tests.lowered import CPU, plain_graphs
+from tests.marks import since
 
 
 @pytest.mark.parametrize(
@@ -29,6 +30,7 @@ def test_the_device_decides_whether_a_product_is_generated(dtype, change, is_gen
     assert any(isinstance(kernel, Contraction) for kernel in program.kernels) == is_generated
 
 
+@since(2, 9, lacking="attention that takes fewer heads of keys")
 def test_lowering_leaves_its_graph_as_it_was():
     def attend(query, key):
         repeated = key[:, :, None].expand(1, 2, 3, 5, 8).reshape(1, 6, 5, 8)

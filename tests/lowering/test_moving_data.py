@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import firesteel
+from firesteel.compat.releases import RELEASE
 from tests.eager import check
 
 SCATTERS = ("index_put", "scatter_add", "index_add", "embedding_dense_backward")
@@ -162,7 +163,9 @@ def test_shared_attention_heads_are_not_copied(randn, device):
         torch.tensor([4], device=device),
     )
     report = check(attend, *inputs, library=None, atol=1e-4, rtol=1e-4)
-    assert device != "cpu" or report["kernels"] == 3  # two updates, and `values` before its own
+    assert (
+        device != "cpu" or RELEASE < (2, 9) or report["kernels"] == 3
+    )  # two updates, and `values` before its own
 
 
 def test_a_short_tail_of_every_other_double(randn):

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from firesteel.compat.releases import RELEASE
 from tests.eager import check, special_values
 
 UNARY = (
@@ -23,7 +24,8 @@ def each_of(names):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_special_values_survive(device, dtype):
     x = special_values(dtype, device)
-    check(each_of(UNARY), x)
+    # Before that, eager mode takes the log1p of the largest number for infinite.
+    check(each_of(UNARY if RELEASE >= (2, 8) else UNARY.replace(" log1p", "")), x)
     check(each_of(BINARY), x[:, None].clone(), x)
 
 

@@ -6,9 +6,11 @@ import torch.nn.functional as F
 
 import firesteel
 from tests.eager import check
+from tests.marks import since
 from tests.programs import compare
 
 
+@since(2, 7, lacking="the gradient of a norm over symbolic channels")
 def test_one_graph_serves_every_size(randn):
     def block(x, weight):
         y = F.silu(F.group_norm(F.conv2d(x, weight, stride=2, padding=1), 4))
@@ -31,6 +33,7 @@ def test_sizes_that_the_algebra_cannot_express(randn):
     check(head, randn(26), then=[(randn(55),)], dynamic=True)
 
 
+@since(2, 7, lacking="a way to trace this softmax")
 def test_sizes_that_depend_on_data(randn):
     def positive(x):
         kept = x[x[:, 0] > 0]
@@ -40,6 +43,7 @@ def test_sizes_that_depend_on_data(randn):
         check(positive, randn(30, 20), then=[(-randn(30, 20).abs(),)], library=None)
 
 
+@since(2, 7, lacking="a way to trace floats that depend on data")
 def test_a_number_taken_from_a_tensor(randn, device):
     def ramp(x, count):
         length = count.item()

@@ -14,7 +14,7 @@ import firesteel
 from firesteel.capture import aot
 from firesteel.ir.origin import CompilerError
 from tests import planting
-from tests.programs import TORCH_ALONE, compare, leaf, matches_eager, until
+from tests.programs import TORCH_ALONE, between, compare, leaf, matches_eager, until
 
 
 class Quantise(torch.autograd.Function):
@@ -50,7 +50,8 @@ class Exp(torch.autograd.Function):
 
 
 @matches_eager(
-    rules=["transformed_function", "forward_ad"], needs=until((2, 15), "at_custom_gradients")
+    rules=["transformed_function", *between((2, 7), None, "forward_ad")],
+    needs=until((2, 15), "at_custom_gradients"),
 )
 def test_transforms_use_a_custom_functions_own_rules(compile):
     def rounded(x):

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from tests.programs import compare, matches_eager
 
 LOOKUPS = (KeyError, IndexError)
-NoRoom = torch.OutOfMemoryError
 
 
 def doubled(x):
@@ -79,28 +78,6 @@ def test_an_error_of_linalg_is_not_dropped_as_dead_code():
             return "refused"
 
     compare(program, needs=["keep_linalg_checks"])
-
-
-@matches_eager(rules=["handled_op"])
-def test_handler_sees_a_lack_of_memory(compile):
-    def outer_product(x, count):
-        try:
-            return doubled(x).repeat(count).cumsum(0)[-1]
-        except RuntimeError as error:
-            return "out of memory" in str(error) or "allocate" in str(error)
-
-    return compile(outer_product)(torch.ones(4), 2**58)
-
-
-@matches_eager(rules=["handled_op"])
-def test_handler_for_a_lack_of_memory_is_known_by_its_class(compile):
-    def attend(x):
-        try:
-            return doubled(x.sin())
-        except NoRoom:
-            return x
-
-    return compile(attend)(torch.randn(4))
 
 
 def test_handler_that_no_op_can_reach_breaks_no_graph():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.programs import compare, empty_cache, matches_eager, switched_off, until
+from tests.programs import between, compare, empty_cache, matches_eager, switched_off
 
 SWAPS = {
     "type": lambda data: data.half(),
@@ -28,7 +28,13 @@ def test_buffer_of_a_module(swap):
 
     compare(program)
     with switched_off("flatten_guards"), empty_cache():  # as for any tensor that stays in the tree
-        compare(program, needs=until((2, 11), "dynamo.skip_tensor_guards_with_matching_dict_tags"))
+        compare(
+            program,
+            needs=[
+                "guard_tensors_in_dicts",
+                *between((2, 7), (2, 11), "dynamo.skip_tensor_guards_with_matching_dict_tags"),
+            ],
+        )
 
 
 @pytest.mark.parametrize("swap", SWAPS)
@@ -38,7 +44,7 @@ def test_tensor_with_a_static_address(swap):
         torch._dynamo.mark_static_address(gain, guard=True)
         return swapping(gain, swap, compile(lambda: x * gain + 1))
 
-    compare(program, needs=["contain.graph.guard_held_tensors"])
+    compare(program, needs=between((2, 7), None, "contain.graph.guard_held_tensors"))
 
 
 @matches_eager

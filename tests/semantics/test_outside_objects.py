@@ -17,7 +17,7 @@ class Box:
     pass
 
 
-@matches_eager(needs=until((2, 15), "write_back_whole"))
+@matches_eager(needs=between((2, 7), (2, 15), "write_back_whole"))
 def test_a_recently_used_entry_is_not_evicted(compile):
     tables = OrderedDict((name, torch.randn(4)) for name in ("short", "medium", "long"))
 
@@ -28,7 +28,9 @@ def test_a_recently_used_entry_is_not_evicted(compile):
     return compile(embed)(torch.randn(4)), list(tables)
 
 
-@matches_eager(needs=between((2, 13), (2, 14), "write_back_whole"))
+@matches_eager(
+    rules=until((2, 8), "container_method"), needs=between((2, 13), (2, 14), "write_back_whole")
+)
 def test_a_set_loses_what_is_taken_from_it(compile):
     def finish(x, waiting):
         waiting -= {1}
@@ -54,7 +56,7 @@ def test_a_reordering_between_calls_is_seen(compile):
     return first, oldest(torch.ones(2))
 
 
-@matches_eager(needs=["guard_key_order"])
+@matches_eager(needs=["guard_key_order", "guard_order_of_copy"])
 def test_a_copy_has_the_order_of_this_calls_dict(compile):
     step = compile(lambda x, table: (x + 1, table.copy()))
     return [list(step(torch.ones(2), dict.fromkeys(keys, 0))[1]) for keys in ("ab", "ba")]

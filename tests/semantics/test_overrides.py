@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tests.marks import since
 from tests.programs import compare, leaf, matches_eager, until
 
 PRODUCTS = (torch.mm, torch.ops.aten.mm.default)
@@ -59,6 +60,7 @@ def test_mode_around_ops_that_run_eagerly(compile):
         return compiled(whole, part)
 
 
+@since(2, 7, lacking="a way to trace any subclass")
 @pytest.mark.parametrize("trains", [False, True])
 def test_subclass_in_forward_and_backward(trains):
     def program(compile):

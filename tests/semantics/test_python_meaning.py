@@ -11,10 +11,11 @@ from torch import nn
 
 import firesteel
 from firesteel.compat.releases import RELEASE
+from tests.marks import since
 from tests.programs import between, compare, leaf, matches_eager, until
 
 
-@matches_eager(needs=["guard_method"])
+@matches_eager(needs=["guard_method", "guard_found_method", "guard_forward"])
 def test_methods_replaced_on_a_class_take_effect(compile):
     class Scale(nn.Module):
         def factor(self):
@@ -100,7 +101,7 @@ def test_an_assert_on_data_raises_an_assertion_error():
         root(-torch.ones(2))
 
 
-@matches_eager(rules=["padded_encoder"], needs=["at_padded_encoders"])
+@matches_eager(rules=["padded_encoder"], needs=between((2, 7), None, "at_padded_encoders"))
 def test_an_encoder_gives_zeros_for_padding_in_inference(compile):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
     padding = torch.tensor([[False, False, True], [False, False, False]])
@@ -124,9 +125,10 @@ def test_a_changing_number_is_formatted_as_in_python(text, needs, numbers):
         describe = compile(lambda x, number: (x + 1, text(number)))
         return [describe(torch.ones(2), number) for number in numbers]
 
-    compare(program, needs=needs)
+    compare(program, needs=between((2, 7), None, *needs))
 
 
+@since(2, 7, lacking="a way to trace torch.full of a tensor")
 @pytest.mark.parametrize("value", [2**40 + 1, True, 1.5])
 def test_a_tensor_that_is_filled_with_a_scalar_tensor_has_eagers_type(value):
     def fill(value):
@@ -214,7 +216,7 @@ def test_a_set_pops_pythons_element_and_a_deques_copy_is_bounded(compile):
     return compile(step)(torch.ones(2), {1, 2, 3}, deque([1], maxlen=2))
 
 
-@matches_eager(rules=["escaping_generator"], needs=["at_escaping_generators"])
+@matches_eager(rules=["escaping_generator"], needs=["at_escaping_generators", "at_lazy_objects"])
 def test_a_generator_that_is_returned_has_not_run_yet(compile):
     def doublings(x):
         for _ in range(3):
@@ -228,6 +230,7 @@ def test_a_generator_that_is_returned_has_not_run_yet(compile):
     return first, x.clone(), next(steps).clone()
 
 
+@since(2, 7, lacking="generators that are traced as they are used")
 @matches_eager(rules=["escaping_generator"], needs=["at_returned_generators"])
 def test_a_generator_expression_that_is_the_result_has_not_run_yet(compile):
     def doubled(x):

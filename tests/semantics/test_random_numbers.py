@@ -5,10 +5,13 @@ import random
 import pytest
 import torch
 
+from tests.marks import since
 from tests.programs import compare, matches_eager, until
 
 
-@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize(
+    "fullgraph", [False, pytest.param(True, marks=since(2, 10, lacking="item() in a whole graph"))]
+)
 def test_a_random_gain_scales_a_tensor(fullgraph):
     def program(compile):
         random.seed(1)

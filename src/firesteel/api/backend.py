@@ -6,21 +6,42 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from firesteel.api.process import JOURNAL
+from firesteel.capture.devices import other_device_of
 from firesteel.capture.eager import function_of
 from firesteel.capture.nodes import whole_graph
 from firesteel.compat import patching
 from firesteel.compat.patches import Scope
 from firesteel.contain.faults import Fault, Reporter
+from firesteel.ir.origin import Caution, Origin
 from firesteel.minify.keeping import keep_failure
 from firesteel.settings import Settings
 
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
+_LEFT_WITH_INDUCTOR = "Graphs there stay with Inductor, which the program asked for."
+_LEFT_TO_ATEN = 'Ops there run as in eager mode, and no faster. Try backend="inductor".'
+
 # The entry point is given a call's options again with each graph.
 _options_warned_of: deque[Mapping[str, Any]] = deque(maxlen=64)
+
+
+@dataclass(frozen=True)
+class Inductor:
+    """As a program asked for it. Making its compiler imports it, which takes seconds."""
+
+    mode: str | None
+    options: Mapping[str, Any]
+    dynamic: bool | None
+    verify: bool
+
+    def compiler(self) -> Callable[..., Any]:
+        # Under `verify`, its own random numbers would count as wrong.
+        options = {**self.options, **({"fallback_random": True} if self.verify else {})}
+        return torch._TorchCompileInductorWrapper(self.mode, options, self.dynamic)
 
 
 @dataclass(frozen=True)
@@ -33,6 +54,8 @@ class Backend:
     name: str
     settings: Settings
     foreign: Callable[..., Any] | None = field(default=None, hash=False)  # None: our own compiler
+    # Whose place we have taken, and which keeps the devices that we generate nothing for.
+    replaced: Inductor | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         patching.install(Scope.PROCESS, _reporter_of)  # again, if another library has removed it
@@ -49,9 +72,16 @@ class Backend:
             outcome = "It runs in eager mode. A newer Firesteel may know this version of torch."
             self.reporter.report(Fault("importing", error, whole_graph(module), outcome))
             return function_of(module)
-        if self.foreign is None:
-            return own_recovery(self.reporter).compile(module, example_inputs)
-        return foreign_recovery(self.reporter, self.foreign).compile(module, example_inputs)
+        if self.foreign is not None:
+            return foreign_recovery(self.reporter, self.foreign).compile(module, example_inputs)
+        if device := other_device_of(module):
+            outcome = _LEFT_WITH_INDUCTOR if self.replaced else _LEFT_TO_ATEN
+            text = f"Firesteel generates nothing for {device}. {outcome}"
+            self.reporter.caution(Caution(Origin("", device), text))
+            if self.replaced:
+                inductor = Backend("inductor", self.settings, self.replaced.compiler())
+                return inductor(module, example_inputs)
+        return own_recovery(self.reporter).compile(module, example_inputs)
 
     def reset(self) -> None:
         """`torch.compiler.reset()` calls this."""

@@ -9,13 +9,20 @@ from typing import Any
 
 import torch
 
-from firesteel.api.backend import Backend, checked_mode, registered_backend, warn_of_ignored
+from firesteel.api.backend import (
+    Backend,
+    Inductor,
+    checked_mode,
+    registered_backend,
+    warn_of_ignored,
+)
 from firesteel.api.module import CompiledModule
 from firesteel.capture.nodes import is_in_torch
+from firesteel.compat.releases import RELEASE
 from firesteel.settings import Settings
 
 # `torch.compile` takes this one out of the options and gives it to Dynamo.
-_DYNAMO_OPTION = "guard_filter_fn"
+_DYNAMO_OPTIONS = ["guard_filter_fn"] if RELEASE >= (2, 8) else []
 
 
 class Compiler:
@@ -27,6 +34,7 @@ class Compiler:
         strict: bool,
         verify: bool,
         torch_arguments: dict[str, Any],
+        was_inductor: bool = False,  # what the program itself asked for
     ) -> None:
         self._asked = {"backend": backend, "strict": strict, "verify": verify, **torch_arguments}
         _check_names(torch_arguments)
@@ -35,15 +43,19 @@ class Compiler:
         if mode is not None and options is not None:
             raise RuntimeError("Either mode or options can be specified, but not both.")
         options = dict(options or {})
-        self._dynamo_options = {k: options.pop(k) for k in [_DYNAMO_OPTION] if k in options}
+        self._dynamo_options = {k: options.pop(k) for k in _DYNAMO_OPTIONS if k in options}
         if backend in (None, "firesteel", registered_backend):
-            self._backend = Backend("firesteel", Settings(strict, verify, checked_mode(mode)))
+            asked = Inductor(mode, options, self._arguments.get("dynamic"), verify)
+            settings = Settings(strict, verify, checked_mode(mode))
+            self._backend = Backend("firesteel", settings, None, asked if was_inductor else None)
             if options:
                 warn_of_ignored(options)
         else:
-            if backend == "inductor" and verify:
-                options["fallback_random"] = True  # Or its own random numbers would count as wrong.
-            foreign = _foreign_compiler(backend, mode, options, self._arguments.get("dynamic"))
+            dynamic = self._arguments.get("dynamic")
+            if backend == "inductor":
+                foreign = Inductor(mode, options, dynamic, verify).compiler()
+            else:
+                foreign = _foreign_compiler(backend, mode, options, dynamic)
             self._backend = Backend(_name_of(backend), Settings(strict, verify), foreign)
 
     def compile(self, model: Callable[..., Any]) -> Any:
@@ -102,8 +114,6 @@ def _check_names(arguments: dict[str, Any]) -> None:
 def _foreign_compiler(
     backend: Any, mode: str | None, options: dict[str, Any], dynamic: bool | None
 ) -> Callable[..., Any]:
-    if backend == "inductor":
-        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
     if isinstance(backend, str):
         backend = _look_up(backend)
     if not callable(backend):

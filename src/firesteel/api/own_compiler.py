@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from firesteel.cache.store import Cache
 from firesteel.cache.uncacheable import optional
 from firesteel.capture.aot import compile_with_autograd, trace_again
+from firesteel.capture.devices import other_device_of
 from firesteel.capture.nodes import GraphFunction
 from firesteel.capture.reader import read_graph
 from firesteel.compat.patches import Scope
@@ -71,7 +72,8 @@ class OwnGraph:
         self._proven: dict[str, Artifact] = {}
 
     def load(self, inputs: Sequence[Any]) -> GraphFunction | None:
-        if not Feature.WARM_START.is_on:
+        # Where another device's graph goes depends on the way in, which no key holds.
+        if not Feature.WARM_START.is_on or other_device_of(self._module):
             return None
         entry = None
         with self._optional("look up"):

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -126,7 +126,8 @@ def _in_math(node: Node) -> Call | None:
     if not _is_taken(query, value, query.dtype, [examples.get("attn_mask")]):
         return None
     operands = tuple(tensors[name] for name in _SDPA[:4] if name in tensors)
-    return partial(_scaled_dot_product, given.get("is_causal"), given.get("scale")), operands
+    attend = partial(_scaled_dot_product, given.get("is_causal"), given.get("scale"))
+    return update_wrapper(attend, _scaled_dot_product), operands  # fx prints its name
 
 
 def _scaled_dot_product(
@@ -258,7 +259,7 @@ def _attend(
     lists = count, torch.zeros_like(count).unsqueeze(0), None, None
     mask = BlockMask((1, 1), *lists, *lists, (NO_MASK, NO_MASK), noop_mask).as_tuple()
     options = {"OUTPUT_LOGSUMEXP": True}
-    output, log_total, _ = flex_attention(
+    output, log_total, *_ = flex_attention(
         query, key, value, score_mod, mask, scale, options, captured
     )
     return output.contiguous().view(*leading, -1), log_total.view(leading)

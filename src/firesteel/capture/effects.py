@@ -18,6 +18,7 @@ from firesteel.capture.nodes import (
 )
 from firesteel.capture.tensors import storage_of, tensors_in
 from firesteel.compat.patching import Original
+from firesteel.compat.releases import RELEASE
 from firesteel.lowering.graph import Effects
 
 _TORCH_NAMESPACES = ("aten", "prims", "higher_order", "profiler")
@@ -82,7 +83,8 @@ def start_unwritten(
     is_new = converter.get_tensor_memo(described) is None and not described.is_view
     fake = original(converter, described, *args, **more)
     if is_new and not fake.is_inference() and fake._version:
-        torch._C._autograd._unsafe_set_version_counter((fake,), (0,))
+        arguments: Any = ((fake,), (0,)) if RELEASE >= (2, 7) else (fake, 0)
+        torch._C._autograd._unsafe_set_version_counter(*arguments)
     return fake
 
 

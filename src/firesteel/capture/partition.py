@@ -18,6 +18,7 @@ from firesteel.capture.nodes import block_calls, example_of, is_unpacking
 from firesteel.capture.reader import has_effects
 from firesteel.capture.tensors import MemoryOrder, storage_of
 from firesteel.compat.patching import Original
+from firesteel.compat.releases import RELEASE
 from firesteel.lowering.dropout import draws_numbers
 
 aten = torch.ops.aten
@@ -38,6 +39,8 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         traced_from = str(node.meta.get("original_aten"))  # not always the very same object
         if node.target in _CHEAP and traced_from == "aten._log_softmax.default":
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+            if RELEASE < (2, 10):  # It takes each such op for a checkpoint's.
+                node.meta.setdefault("ac_graph_id", 0)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
     note_saved(forward.graph, kwargs["num_fwd_outputs"])
     backward = _LazyGraphModule(backward, backward.graph)  # or each change would write its Python

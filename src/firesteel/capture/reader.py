@@ -15,6 +15,7 @@ from firesteel.capture.nodes import body_of, call_block, origin_of, results_of
 from firesteel.capture.regions import region_inputs, retraced
 from firesteel.capture.sizes import Definition, Size, SizeReader, solve
 from firesteel.compat.private import higher_order_name, schema_of, storage_address
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.dtypes import DType
 from firesteel.ir.program import Arithmetic, Measure, leaves, map_leaves
 from firesteel.lowering.attention import flex
@@ -136,6 +137,8 @@ class _Reader:
             self.viewed[source] = self.viewed[base]
         meta = self._meta(value, self.viewed.get(source, ()))
         node = Node(source.name, meta, function, op=_aten_name(function))
+        if RELEASE < (2, 10) and higher_order_name(function) == "cond":
+            node.function = _take_branch  # The op would trace a branch whose input has a gradient.
         self.values[source] = node
         self._note_integer(source, node)
         if node.family in _SIZE_OPS and source in self.as_sizes:
@@ -316,6 +319,10 @@ def _strides_in(value: Any) -> Iterator[Located]:
     if isinstance(value, torch.Tensor) and not value.is_nested and value.layout == torch.strided:
         yield from ((step, "stride", dim) for dim, step in enumerate(value.stride()))
         yield value.storage_offset(), "storage_offset", None
+
+
+def _take_branch(condition: Any, if_true: Any, if_false: Any, operands: Sequence[Any]) -> Any:
+    return (if_true if condition else if_false)(*operands)
 
 
 def _aten_name(function: Any) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import PythonMod
 from torch.utils._sympy.printers import PythonPrinter
 
 from firesteel.ir.algebra import (
@@ -155,6 +156,8 @@ class SizeReader:
         """A symbol's range is guarded. Torch's bounds for other expressions may be wrong where an
         operand is negative."""
         ranges = [self._shapes.bound_sympy(free).lower for free in expression.free_symbols]
+        divisors = [each.args[1] for each in expression.atoms(PythonMod)]
+        ranges += [self._shapes.bound_sympy(each).lower for each in divisors]
         is_natural = all(lower >= 0 for lower in ranges)
         lower = self._shapes.bound_sympy(expression).lower if is_natural else -1
         values = getattr(self._shapes, "backed_var_to_val", None)

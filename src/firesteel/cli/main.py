@@ -1,6 +1,8 @@
 """The command group. A command's module is imported only when it runs, to keep `explain` quick."""
 
 import importlib
+import sys
+from typing import Any
 
 import click
 
@@ -10,6 +12,11 @@ COMMANDS = ("run", "minify", "explain", "stack", "doctor", "cache")
 
 
 class Commands(click.Group):
+    def main(self, *args: Any, **more: Any) -> Any:  # type: ignore[override]
+        """On Windows, click expands `*`, `~` and `%`. A program's arguments are its own."""
+        has_program = sys.argv[1:2] in (["run"], ["minify"])
+        return super().main(*args, windows_expand_args=not has_program, **more)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

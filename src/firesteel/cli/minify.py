@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from firesteel.cli.program import CONTEXT_SETTINGS, module_option, python_command, require_writable
+from firesteel.cli.program import CONTEXT_SETTINGS, command_for, module_option, require_writable
 from firesteel.diagnose.terminal import without_codes
 from firesteel.launch.adapt import Adaptation
 from firesteel.minify import saved
@@ -63,7 +63,7 @@ def minify(
     Firesteel has saved. Ctrl-C ends the search early, and keeps what it has found.
     """
     _require_replaceable(output)
-    command = python_command(program, as_module) if program else None
+    command = command_for(program, as_module) if program else None
     # Leave in order, or the program would wait for ever for the verdict on its graph.
     usual = signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, usual))

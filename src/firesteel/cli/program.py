@@ -1,11 +1,17 @@
 """The part of a command line that names the user's program, shared by `run` and `minify`."""
 
 import os
+import shutil
+import subprocess
 import sys
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import click
+
+from firesteel.launch import boot
+from firesteel.launch.adapt import Adaptation
 
 # Options after the script's name belong to the script.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -14,14 +20,52 @@ module_option = click.option(
     "-m", "as_module", is_flag=True, help="PROGRAM is a module, as for python -m."
 )
 
+# ComfyUI's portable build is started with `-s`, to keep another Python's packages out.
+_PYTHON = [sys.executable, *["-s"] * sys.flags.no_user_site]
+_IS_HOOKED = "import sys; sys.exit(not any('_AdaptAfterImport' in repr(f) for f in sys.meta_path))"
 
-def python_command(program: Sequence[str], as_module: bool) -> list[str]:
-    if as_module:
-        return [sys.executable, "-m", *program]
-    if not os.path.exists(program[0]):
-        hint = " Leave out the word python." if Path(program[0]).stem.startswith("python") else ""
-        raise click.UsageError(f"There is no script {program[0]!r}.{hint}")
-    return [sys.executable, "--", *program]
+
+def command_for(program: Sequence[str], as_module: bool) -> list[str]:
+    kind = boot.MODULE if as_module else _kind_of(program[0])
+    if kind is None:
+        return [_executable(program[0]), *program[1:]]
+    if _starts_our_hook() and kind != boot.CONSOLE_SCRIPT:
+        return [*_PYTHON, "-m" if as_module else "--", *program]
+    return [*_PYTHON, *boot.arguments_for(kind), *program]
+
+
+def _kind_of(name: str) -> str | None:
+    """None for what this Python does not run."""
+    if os.path.exists(name) and (not os.path.isdir(name) or Path(name, "__main__.py").exists()):
+        return boot.SCRIPT
+    return boot.CONSOLE_SCRIPT if entry_points(group=boot.CONSOLE_SCRIPT, name=name) else None
+
+
+def _executable(name: str) -> str:
+    """Such as another environment's console script, whose Python says so if it lacks Firesteel."""
+    if Path(name).stem.startswith("python"):
+        raise click.UsageError(f"There is no script {name!r}. Leave out the word python.")
+    found = shutil.which(name)
+    # Windows would hand a batch file's arguments to its shell.
+    if found is None or found.lower().endswith((".bat", ".cmd")):
+        raise click.UsageError(f"There is no script {name!r}, and no command of that name.")
+    return found
+
+
+def _starts_our_hook() -> bool:
+    """If this Python does not, as an embedded one may not, this says so."""
+    if not sys.flags.ignore_environment:
+        return True
+    trial = [*_PYTHON, "-c", _IS_HOOKED]
+    if subprocess.call(trial, env=Adaptation().environment(), stdin=subprocess.DEVNULL) == 0:
+        return True
+    click.echo(
+        "firesteel: processes that the program starts will keep torch.compile, because this Python "
+        "ignores PYTHONPATH and has not loaded firesteel.pth. Install Firesteel in it with pip, "
+        "and see that its ._pth file has the line `import site`.",
+        err=True,
+    )
+    return False
 
 
 def require_writable(path: Path, option: str) -> None:

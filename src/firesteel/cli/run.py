@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from firesteel.cli.program import CONTEXT_SETTINGS, module_option, python_command, require_writable
+from firesteel.cli.program import CONTEXT_SETTINGS, command_for, module_option, require_writable
 from firesteel.diagnose.stacks import exit_as, forwarding_signals, run_with_stacks
 from firesteel.launch.adapt import Adaptation
 from firesteel.reporting.files import SUFFIXES, write_report
@@ -47,11 +47,12 @@ def run(
 ) -> None:
     """Run a program with Firesteel as its torch.compile.
 
-    PROGRAM is a script, or with -m a module, followed by its own arguments.
+    PROGRAM is a script, a command such as accelerate, or with -m a module, followed by its own
+    arguments.
     """
     if full and not stacks:
         raise click.UsageError("--full needs --stacks.")
-    command = python_command(program, as_module)
+    command = command_for(program, as_module)
     adaptation = Adaptation(backend, strict, verify)
     if report is None:
         if not stacks and sys.platform != "win32":

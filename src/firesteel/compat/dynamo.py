@@ -9,6 +9,7 @@ from torch._dynamo import convert_frame, decorators, exc, types
 from torch._dynamo import source as sources
 from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.guards import GuardManagerWrapper
+from torch._dynamo.types import GuardedCode
 from torch._guards import CompileId
 
 from firesteel.compat.releases import RELEASE
@@ -60,7 +61,7 @@ def graph_behind(called: Any) -> Any:
 def guarded_code_of(verdict: Verdict) -> Any:
     if RELEASE >= (2, 7):
         return verdict.guarded_code
-    return verdict if isinstance(verdict, types.GuardedCode) else None
+    return verdict if isinstance(verdict, GuardedCode) else None
 
 
 def no_more_compiles() -> Verdict:
@@ -78,9 +79,9 @@ def python_this_once(code: CodeType) -> Verdict:
     # Every other verdict is for good. New code is run before its guards are first asked.
     guards: Any = GuardManagerWrapper()
     add_guard(guards.root.add_lambda_guard, lambda _: False, "the last call raised an error")
-    guards.id_matched_objs, guards.global_scope = {}, {"G": {}}
+    guards.id_matched_objs, guards.closure_vars, guards.global_scope = {}, {}, {"G": {}}
     convert_frame.output_codes.add(copy := code.replace())
-    return types.GuardedCode(copy, guards, CompileId(0, 0))  # type: ignore[arg-type, misc]
+    return GuardedCode(copy, guards, CompileId(0, 0))  # type: ignore[arg-type, misc]
 
 
 def leave_uncompiled(code: CodeType) -> None:

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from enum import Enum
+from typing import Any
 
 import torch
 
@@ -40,3 +41,8 @@ def _warn_of_age() -> None:
         "uncompiled.".format(*OLDEST, torch.__version__),
         stacklevel=1,
     )
+
+
+def left_as_it_is(model: Any) -> Any:
+    """What compiling gives with a torch that is too old. Without a model, that is a decorator."""
+    return left_as_it_is if model is None else model

@@ -91,6 +91,9 @@ class FrameHook:
             # Dynamo looks for this among its callers, where it would now find us.
             if sys._getframe(1).f_code is dynamo.DISABLING_CALLER:
                 return torch._dynamo.types.ConvertFrameReturn(apply_to_code=False)
+            # Torch 2.6 loses what a method writes to a subclass of dict, such as a model's output.
+            if RELEASE < (2, 7) and issubclass(type(frame.f_locals.get("self")), dict):
+                return dynamo.no_more_compiles()
             attempt = partial(convert, frame, cache_entry, state)
             if not _is_captured(frame):
                 return attempt()

@@ -56,6 +56,8 @@ class GraphRecovery:
     def compile(self, module: GraphModule, inputs: Sequence[Any]) -> GraphFunction:
         guard_held_tensors(module)
         outline_first_calls(module)
+        if not self.reporter.is_own:  # We had begun the frame, and have handed its graph over.
+            inline_blocks(module)
         pin_if_trained(module)
         with_undoing = undoing(module)
         reused = [(body.meta["block"], len(calls)) for body, calls in bodies_in(module).items()]

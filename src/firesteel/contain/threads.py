@@ -20,7 +20,7 @@ def overlook_other_compiles(reporter_of: Callable[[Any], Any], wrap: Original) -
         wrapper = wrap(context, fn)
         if isinstance(wrapper, FunctionType) and reporter_of(backend_of(context.callback)):
             cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
-            if cell := cells.get("is_fx_symbolic_tracing"):
+            if cell := cells.get("is_fx_symbolic_tracing") or cells.get("is_fx_tracing"):
                 cell.cell_contents = partial(_is_tracing_here, cell.cell_contents)
         return wrapper
 

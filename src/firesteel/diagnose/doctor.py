@@ -20,15 +20,14 @@ from firesteel.version import __version__
 
 FINDING = "firesteel finding: "
 
-_OLDEST_TORCH = (2, 10)
 _PROBE_SECONDS = 600
 _VECTOR_FEATURES = re.compile(r"avx2?$|avx512(f|bw|vl|bf16)$|fma$|f16c$|sse4\.2|neon$|sve2?$")
 _REMEDIES = {
-    "torch": "Install torch 2.10 or later: pip install --upgrade torch",
+    "torch": "Install torch 2.6 or later, in the build that pytorch.org gives for your GPU.",
     "llvmlite": "Install it again: pip install --force-reinstall llvmlite",
     "gpus": "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES.",
     "driver": "Install NVIDIA's current driver, and check it with nvidia-smi.",
-    "nvrtc": "Run: pip install 'firesteel[cuda]', or with torch for CUDA 12: "
+    "nvrtc": "Run: pip install nvidia-cuda-nvrtc, or with torch for CUDA 12: "
     "pip install nvidia-cuda-nvrtc-cu12",
 }
 _REPORT_IT = "Mend any problem above; if there is none, report this with the output of --json."
@@ -59,13 +58,16 @@ def examine(probe: Sequence[str], archs: Sequence[str] = ()) -> dict[str, Any]:
         "llvm": llvm.get("llvm"),
         "cpu": {"name": llvm.get("cpu"), "features": llvm.get("features", [])},
         "threads": torch.get("threads"),
+        "switched_off": findings.values.get("switched_off", []),
         "gpus": gpus,
+        "other_gpus": findings.values.get("other_gpus", []),
         "driver": findings.values.get("driver"),
         "nvrtc": findings.values.get("nvrtc"),
         "cache": {"folder": str(cache_folder()), "writable": unwritable is None},
         "kernels": {
             device: device in findings.values
             for device in ("cpu", *(gpu["device"] for gpu in gpus))
+            if not torch.get("is_too_old")
         },
         "cuda_archs": {arch: arch in findings.values for arch in archs},
         "patches": findings.values.get("patches", []),
@@ -103,10 +105,10 @@ def _run(probe: Sequence[str]) -> _Findings:
 
 def _problems(findings: _Findings, unwritable: str | None) -> Iterator[Problem]:
     if torch := findings.values.get("torch"):
-        release = tuple(int(number) for number in re.findall(r"\d+", torch["version"])[:2])
-        if release < _OLDEST_TORCH:
-            yield Problem(f"torch {torch['version']} is too old", _REMEDIES["torch"])
-        is_hidden = "CUDA_VISIBLE_DEVICES" in os.environ
+        if torch["is_too_old"]:
+            problem = f"torch {torch['version']} is too old, so programs run uncompiled"
+            yield Problem(problem, _REMEDIES["torch"])
+        is_hidden = "CUDA_VISIBLE_DEVICES" in os.environ or findings.values.get("other_gpus")
         if not findings.values.get("gpus", True) and not is_hidden and _has_nvidia_gpu():
             remedy = "Update the NVIDIA driver." if torch["cuda"] else "Install torch for CUDA."
             yield Problem("This machine has an NVIDIA GPU that torch cannot use", remedy)
@@ -142,7 +144,8 @@ def as_lines(state: dict[str, Any]) -> list[str]:
     gpus = [
         "{} {} (sm_{}{})".format(g["device"], g["name"], *g["capability"]) for g in state["gpus"]
     ]
-    missing = "not found" if gpus else "not needed without a GPU"
+    gpus += [f"Firesteel generates nothing for {each}" for each in state["other_gpus"]]
+    nvidia = [("Driver", state["driver"] and f"CUDA {state['driver']}"), ("NVRTC", state["nvrtc"])]
     kernels = (
         f"{device}: {'built, ran and matched eager' if worked else 'FAILED'}"
         for device, worked in state["kernels"].items()
@@ -155,8 +158,7 @@ def as_lines(state: dict[str, Any]) -> list[str]:
         ("CPU", state["cpu"]["name"] and f"{state['cpu']['name']}: {features}"),
         ("Threads", state["threads"]),
         ("GPU", ", ".join(gpus) or "none"),
-        ("Driver", f"CUDA {state['driver']}" if state["driver"] else missing),
-        ("NVRTC", state["nvrtc"] or missing),
+        *((label, found or "not found") for label, found in nvidia if found or state["gpus"]),
         ("Cache", state["cache"]["folder"]),
         *(("Kernel", result) for result in kernels),
         *((arch, "built" if built else "FAILED") for arch, built in state["cuda_archs"].items()),
@@ -164,6 +166,8 @@ def as_lines(state: dict[str, Any]) -> list[str]:
     lines = [f"{label:<10} {one_line(str(value or 'unknown'), 600)}" for label, value in rows]
     patches = [f"  {p['state'].partition(':')[0]:<11}{p['target']}" for p in state["patches"]]
     lines += ["", "Patches on torch (--json says why):", *patches] if patches else []
+    losses = [f"- {each['loss']} (needs {each['needs']})" for each in state["switched_off"]]
+    lines += ["", "Switched off with this torch:", *losses] if losses else []
     lines += _section(state["problems"], "Problems for Firesteel:", "Firesteel is ready.")
     nothing = "Nothing was found that would stop Inductor here."
     return lines + _section(state["inductor"], "What would stop Inductor here:", nothing)

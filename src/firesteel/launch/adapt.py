@@ -1,35 +1,39 @@
-"""What `run` and `minify` change in the user's processes, and how those processes are told."""
+"""What `run`, `minify` and `enable` change in the user's processes, and how those are told."""
 
 import functools
+import importlib
 import json
 import os
+import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import firesteel
-from firesteel.api.process import JOURNAL
+from firesteel.api.process import ADAPTER, JOURNAL
 from firesteel.reporting.spool import spool
 
-_VARIABLE = "_FIRESTEEL_RUN"
+_VARIABLE = "_FIRESTEEL_RUN"  # `firesteel.pth` names it too
+_STARTUP = str(Path(__file__).with_name("startup"))
 
 
 @dataclass(frozen=True)
 class Adaptation:
-    backend: str | None = None  # takes the place of Inductor and Firesteel
+    backend: str | Callable[..., Any] | None = None  # takes the place of Inductor and Firesteel
     strict: bool = False
     verify: bool = False
     spool: str | None = None  # a folder for each process's journal
     inbox: str | None = None  # a folder in which `minify` waits for graphs to try
 
+    def variables(self) -> dict[str, str]:
+        """With these in its environment, a Python process is adapted, and each of its children."""
+        path = os.environ.get("PYTHONPATH", "")
+        if _STARTUP not in path.split(os.pathsep):
+            path = os.pathsep.join(filter(None, [_STARTUP, path]))
+        return {"PYTHONPATH": path, _VARIABLE: json.dumps(asdict(self))}
+
     def environment(self) -> dict[str, str]:
-        """The environment in which a Python process, and each of its children, is adapted."""
-        startup = str(Path(__file__).with_name("startup"))
-        path = [entry for entry in (startup, os.environ.get("PYTHONPATH")) if entry]
-        ours = {"PYTHONPATH": os.pathsep.join(path), _VARIABLE: json.dumps(asdict(self))}
-        return {**os.environ, **ours}
+        return {**os.environ, **self.variables()}
 
     def arguments(self, asked: dict[str, Any], default: str) -> dict[str, Any]:
         """Those for `firesteel.compile`, where the program asked a compiler for `asked`."""
@@ -51,25 +55,56 @@ class Adaptation:
         return arguments
 
 
-def adapt(module: ModuleType) -> None:
-    """Called once `torch` or `firesteel` has been imported."""
+@functools.cache
+def _inherited() -> Adaptation | None:
+    """From the command that started this process, whatever `enable` does to the variable later."""
     if _VARIABLE not in os.environ:
-        return
+        return None
     adaptation = Adaptation(**json.loads(os.environ[_VARIABLE]))
-    if module is firesteel:
-        if adaptation.spool:
-            JOURNAL.sinks.append(functools.partial(spool, Path(adaptation.spool)))
-        firesteel.compile = _adapted(firesteel.compile, adaptation)
-    else:
+    if adaptation.spool:
+        JOURNAL.sinks.append(functools.partial(spool, Path(adaptation.spool)))
+    ADAPTER.arguments = adaptation.arguments
+    return adaptation
+
+
+def adapt(imported: str) -> None:
+    """Called once `firesteel` has been imported, and once `torch` has."""
+    _inherited()
+    if ADAPTER.arguments and imported == "torch":
         from firesteel.compat.patches import Scope
         from firesteel.compat.patching import install
+        from firesteel.compat.releases import is_supported
 
-        install(Scope.RUN, functools.partial(adaptation.arguments, default="inductor"))
+        if is_supported() or hasattr(sys.modules["torch"], "compile"):
+            install(Scope.RUN)
 
 
-def _adapted(compile: Callable[..., Any], adaptation: Adaptation) -> Callable[..., Any]:
-    @functools.wraps(compile)
-    def adapted(model: Any = None, **asked: Any) -> Any:
-        return compile(model, **adaptation.arguments(asked, default="firesteel"))
+def take_effect() -> None:
+    """Now if torch has been imported, and otherwise when it is."""
+    if "torch" in sys.modules:
+        adapt("torch")
+    else:
+        importlib.import_module("firesteel.launch.startup.sitecustomize")
+        adapt("firesteel")
 
-    return adapted
+
+def enable(backend: str | Callable[..., Any], strict: bool, verify: bool) -> None:
+    if backend != "firesteel":
+        _check(backend)
+    outer = _inherited() or Adaptation()
+    wanted = replace(outer, strict=outer.strict or strict, verify=outer.verify or verify)
+    wanted = replace(wanted, backend=outer.backend or (None if backend == "firesteel" else backend))
+    ADAPTER.arguments = wanted.arguments
+    take_effect()
+    if not callable(wanted.backend):  # Another process could not be told of a function.
+        os.environ.update(wanted.variables())
+
+
+def _check(backend: str | Callable[..., Any]) -> None:
+    """So that a mistake is raised where it was made, and not in some library's `torch.compile`."""
+    from firesteel.compat.releases import is_supported
+
+    if is_supported():
+        from firesteel.api.compile import Compiler
+
+        Compiler(backend, False, False, {})

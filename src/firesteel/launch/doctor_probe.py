@@ -27,11 +27,24 @@ def find(name: str, probe: Callable[[], Any]) -> Any:
 def torch_facts() -> dict[str, Any]:
     import torch
 
+    from firesteel.compat.releases import OLDEST, RELEASE
+
     return {
         "version": str(torch.__version__),
         "cuda": torch.version.cuda,
         "threads": torch.get_num_threads(),
+        "is_too_old": RELEASE < OLDEST,
     }
+
+
+def switched_off() -> list[dict[str, str]]:
+    from firesteel.compat.releases import Feature
+    from firesteel.targets.cpu.threads import Pool, host_pool
+
+    lost = [(each.loss, each.since) for each in Feature if not each.is_on]
+    if host_pool() is Pool.NONE:
+        lost.append(("CPU kernels use one thread, as this torch has no OpenMP", (2, 10)))
+    return [{"loss": loss, "needs": "torch {}.{}".format(*since)} for loss, since in lost]
 
 
 def llvm_facts() -> dict[str, Any]:
@@ -65,7 +78,7 @@ def patches() -> list[dict[str, Any]]:
 def gpus() -> list[dict[str, Any]]:
     import torch
 
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count() if torch.cuda.is_available() and not torch.version.hip else 0
     return [
         {
             "device": f"cuda:{index}",
@@ -74,6 +87,20 @@ def gpus() -> list[dict[str, Any]]:
         }
         for index in range(count)
     ]
+
+
+def other_gpus() -> list[str]:
+    """The kinds that torch can use, and that we generate nothing for."""
+    import torch
+
+    from firesteel.targets.choose import name_of_other_device
+
+    is_there = {
+        "cuda": torch.version.hip,
+        "mps": torch.backends.mps.is_available(),
+        "xpu": torch.xpu.is_available(),
+    }
+    return [name_of_other_device(kind) for kind in is_there if is_there[kind]]
 
 
 def driver_version() -> str:
@@ -113,8 +140,10 @@ def run_kernel(device: str) -> int:
 def main(archs: list[str]) -> None:
     has_torch = find("torch", torch_facts)
     has_llvm = find("llvmlite", llvm_facts)
-    if not has_torch:
+    if not has_torch or has_torch["is_too_old"]:
         return
+    find("switched_off", switched_off)
+    find("other_gpus", other_gpus)
     find("patches", patches)
     found = find("gpus", gpus) or []
     if found:

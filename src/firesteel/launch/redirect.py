@@ -2,15 +2,15 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 
+from firesteel.api.process import ADAPTER
 from firesteel.compat.patching import Original
+from firesteel.compat.releases import is_supported, left_as_it_is
 
-Arguments = dict[str, Any]
 # Their frames lie between a caller and us. `Module.compile` only forwards its caller's wishes.
 _GO_BETWEENS = (
     __name__,
@@ -21,8 +21,9 @@ _GO_BETWEENS = (
 )
 
 
-def redirected(adapt: Callable[[Arguments], Arguments], original: Original) -> Original:
-    """`adapt` turns the arguments of `torch.compile` into those of `firesteel.compile`."""
+def redirected(original: Original) -> Original:
+    if not is_supported():
+        return functools.wraps(original)(lambda model=None, **_: left_as_it_is(model))
 
     # Unlike `torch.compiler.disable`, this does not import Dynamo until it is called.
     @torch._disable_dynamo
@@ -34,15 +35,16 @@ def redirected(adapt: Callable[[Arguments], Arguments], original: Original) -> O
 
         # From torch 2.13 on, a program can change the default.
         default = getattr(registry, "get_default_backend", lambda: "inductor")()
-        backend = asked.get("backend") or default
+        wanted = asked.get("backend") or default
         caller = _calling_package()
         # torch itself compiles with private backends, for example to run `torch.cond` eagerly.
-        if caller == "firesteel" or (caller == "torch" and backend != "inductor"):
+        is_private = caller == "firesteel" or (caller == "torch" and wanted != "inductor")
+        if is_private or ADAPTER.arguments is None:
             return original(model, **asked)
-        arguments = adapt({**asked, "backend": backend})
+        arguments = ADAPTER.arguments({**asked, "backend": wanted}, "inductor")
         backend, strict, verify = map(arguments.pop, ("backend", "strict", "verify"))
-        compile_model = Compiler(backend, strict, verify, arguments).compile_like_torch
-        return compile_model if model is None else compile_model(model)
+        compiler = Compiler(backend, strict, verify, arguments, was_inductor=wanted == "inductor")
+        return compiler.compile_like_torch if model is None else compiler.compile_like_torch(model)
 
     return compile
 

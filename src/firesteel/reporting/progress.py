@@ -17,6 +17,7 @@ from time import monotonic, sleep
 from typing import Any, TextIO
 
 log = logging.getLogger("firesteel.progress")
+starts = logging.getLogger("firesteel.compiles")  # for a program that shows progress its own way
 
 _TICK_SECONDS = 0.1
 _USUAL_COLUMNS = 80
@@ -63,6 +64,7 @@ class Progress:
         try:
             with suppress(Exception):
                 self._begin(thread, current)
+                starts.debug("compiling %s", what)
             yield current
         finally:
             with suppress(Exception):

@@ -168,7 +168,9 @@ class _Points:
         index, mask = torch.broadcast_tensors(index, torch.tensor(True) if mask is None else mask)
         self._require_inside(node.attr, index[mask], len(memory))
         unspecified = torch.full([1], math.nan if node.dtype.is_float else 1).to(memory.dtype)
-        return torch.cat([memory, unspecified])[index.where(mask, -1)]
+        values = torch.cat([memory, unspecified])
+        bits = values.view(torch.uint8) if values.itemsize == 1 else values  # Not all index float8.
+        return bits[index.where(mask, -1)].view(values.dtype)
 
     def _reduce(self, node: Expr, terms: Tensor) -> Tensor:
         outer = self._shape[: len(self._kernel.outer)]

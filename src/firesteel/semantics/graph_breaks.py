@@ -26,6 +26,7 @@ from firesteel.capture.nodes import example_of, is_in_torch
 from firesteel.capture.observer import traced_line
 from firesteel.compat.dynamo import unimplemented
 from firesteel.compat.patching import Original
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.origin import Origin
 from firesteel.reporting.journal import Journal
 from firesteel.semantics.rules import EagerRule
@@ -168,7 +169,10 @@ def at_container_operators(journal: Journal, original: Original, builtin: Any, *
         first = args[0].realize()
         is_subclass = isinstance(first, UserDefinedObjectVariable) and builtin.fn in _IN_PLACE
         is_subclass = is_subclass and issubclass(first.python_type(), dict | list | set)
-        if is_subclass or any(isinstance(each, DequeVariable) for each in args):
+        rebinds_set = (
+            RELEASE < (2, 9) and isinstance(first, SetVariable) and builtin.fn in _IN_PLACE
+        )
+        if is_subclass or rebinds_set or any(isinstance(each, DequeVariable) for each in args):
             break_graph(journal, EagerRule.CONTAINER_METHOD, builtin.fn)
     return original(builtin, *call)
 

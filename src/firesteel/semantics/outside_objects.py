@@ -73,6 +73,10 @@ def guard_reordering(original: Original, effects: Any, *args: Any, **more: Any) 
 
 def guard_key_order(original: Original, mapping: Any, *args: Any, **more: Any) -> None:
     original(mapping, *args, **more)
+    guard_order_of(mapping)
+
+
+def guard_order_of(mapping: Any) -> None:
     if mapping.source is not None:
         InstructionTranslator.current_tx().output.guard_on_key_order.add(_order_key(mapping.source))
 
@@ -97,8 +101,10 @@ def write_back_whole(original: Original, effects: Any, variable: Any, *args: Any
     if isinstance(variable, SetVariable):
         variable.should_reconstruct_all = True
     elif isinstance(variable, ConstDictVariable) and variable.source is not None:
-        if RELEASE >= (2, 7):  # Until then, all keys of every dict are guarded.
+        if RELEASE >= (2, 7):
             variable.install_dict_keys_match_guard()
+        else:  # All keys of every dict are guarded, though not their order.
+            guard_order_of(variable)
         variable.should_reconstruct_all |= isinstance(variable.items, OrderedDict)
     return original(effects, variable, *args)
 
@@ -113,14 +119,14 @@ def guard_empty_dicts_attributes(original: Original, builder: Any, source: Any) 
 
 def guard_attribute_names(original: Original, attributes: Any) -> Any:
     owner = attributes.item
-    if isinstance(owner, UserDefinedObjectVariable) and _is_guardable(owner.source):
+    if isinstance(owner, UserDefinedObjectVariable) and is_guardable(owner.source):
         _guard(f"[*vars({{0}})] == {[*vars(owner.value)]}", [owner.source])
     return original(attributes)
 
 
 def guard_class_attribute(original: Original, owner: Any, tx: Any, name: str) -> Any:
     is_fixed = issubclass(owner.value, Enum) or owner.value.__module__.partition(".")[0] == "torch"
-    if not is_fixed and not name.startswith("__") and _is_guardable(owner.source):
+    if not is_fixed and not name.startswith("__") and is_guardable(owner.source):
         with suppress(AttributeError):
             value = inspect.getattr_static(owner.value, name)
             if ConstantVariable.is_literal(value) or isinstance(value, Enum):
@@ -131,7 +137,7 @@ def guard_class_attribute(original: Original, owner: Any, tx: Any, name: str) ->
 def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
     effects, owner, name, value, *_ = store
     is_deletion = type(value) is DeletedVariable and isinstance(owner, UserDefinedObjectVariable)
-    if is_deletion and _is_guardable(owner.source):
+    if is_deletion and is_guardable(owner.source):
         is_slot = isinstance(getattr(type(owner.value), name, None), MemberDescriptorType)
         is_there = hasattr(owner.value, name) if is_slot else name in vars(owner.value)
         condition = f"hasattr({{0}}, {name!r})" if is_slot else f"({name!r} in vars({{0}}))"
@@ -173,11 +179,11 @@ def _guardable_objects(effects: Any) -> list[tuple[Any, Any]]:
         for value, variable in tracked
         if type(value) in (list, dict, set, deque, OrderedDict, defaultdict)
         or isinstance(variable, UserDefinedObjectVariable)
-        if _is_guardable(variable.source)
+        if is_guardable(variable.source)
     ]
 
 
-def _is_guardable(source: Any) -> bool:
+def is_guardable(source: Any) -> bool:
     if source is None:
         return False
     try:

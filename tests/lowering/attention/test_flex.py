@@ -17,6 +17,7 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.kinds.attention import Attention
 from firesteel.targets.cuda.target import CudaTarget
 from tests.lowered import CPU, GPU, gpu_programs
+from tests.marks import since
 from tests.references import check_by_float64, interpreted
 
 TYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -88,6 +89,7 @@ def random_case(seed, randn, device):
     return lambda *tensors: attend(*tensors, mask, score_mod), inputs
 
 
+@since(2, 7, lacking="flex_attention for heads of any width")
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes_strides_masks_and_scores(seed, randn, device):
     function, inputs = random_case(seed, randn, device)
@@ -238,6 +240,7 @@ def test_a_long_sequence_runs(gpu, randn):
     torch.testing.assert_close(output[:, :, -1:], expected, atol=4e-3, rtol=2e-2)
 
 
+@since(2, 7, lacking="a way to trace create_block_mask")
 def test_a_block_mask_is_made_without_the_whole_mask(device):
     documents = torch.arange(1000, device=device) // 300
 

@@ -58,7 +58,7 @@ def assert_as_torch(source, target, **machine):
     tensor = samples(source)
     if source.is_float and target.is_integer:  # C++ defines no more than this
         inside = (tensor.double() > target.lowest - 1.0) & (tensor.double() < target.highest + 1.0)
-        tensor = tensor[inside]
+        tensor = tensor.view(getattr(torch, storage(source)))[inside].view(tensor.dtype)
     ours, expected = converted(tensor, source, target, **machine), tensor.to(in_torch(target))
     is_nan = expected.double().isnan()
     assert torch.equal(ours.double().isnan(), is_nan), (source, target)

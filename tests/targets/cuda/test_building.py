@@ -45,7 +45,7 @@ def variants_of(function, *inputs, dynamic=False):
 def build_all(sources, archs):
     assert sources
     for source in dict.fromkeys(sources):
-        for arch in archs:
+        for arch in set(archs).intersection(nvrtc.known_archs(cuda_major())):
             assert nvrtc.build(source, nvrtc.Chip(arch, False, cuda_major())).startswith(b"\x7fELF")
 
 
@@ -71,6 +71,8 @@ def structured(x, w, q, positions):
     ("arch", "instruction"), [(75, "fma.rn"), (86, "mma.sync"), (90, "wgmma"), (120, "mma.sync")]
 )
 def test_each_kind_of_kernel_builds_for_each_chip(arch, instruction):
+    if arch not in nvrtc.known_archs(cuda_major()):
+        pytest.skip("this NVRTC is older than the chip")
     x, w, q = (torch.ones(s, dtype=torch.bfloat16) for s in [(2, 256), (300, 256), (1, 2, 70, 40)])
     [program] = gpu_programs(structured, x, w.char(), q, torch.tensor([4, 1, 4]))
     kernels = [each for each in program.kernels if isinstance(each, Structured)]
@@ -168,10 +170,10 @@ def test_a_missing_nvrtc_names_the_command_that_mends_it():
 
 
 def test_doctor_builds_for_chips_and_fails_if_one_does():
-    result = CliRunner().invoke(main, ["doctor", "--json", "--cuda-arch", "75,sm_120,42"])
+    result = CliRunner().invoke(main, ["doctor", "--json", "--cuda-arch", "75,sm_90,42"])
     state = json.loads(result.output)
     assert result.exit_code == 1
-    assert state["cuda_archs"] == {"sm_75": True, "sm_120": True, "sm_42": False}
+    assert state["cuda_archs"] == {"sm_75": True, "sm_90": True, "sm_42": False}
     assert CliRunner().invoke(main, ["doctor", "--cuda-arch", "86,;"]).exit_code == 2
 
 

@@ -1,4 +1,5 @@
-"""Python runs this at start-up in every process under `firesteel run` and `firesteel minify`.
+"""Python runs this at start-up in every process under `firesteel run` and `firesteel minify`,
+which put its folder on the path: by PYTHONPATH, or else by `firesteel.pth`.
 
 It waits for the program to import torch by itself, since programs set variables such as
 CUDA_VISIBLE_DEVICES first, and many of their child processes never need torch at all.
@@ -44,7 +45,7 @@ def _adapt(module: ModuleType) -> None:
     except ImportError as error:
         print(f"firesteel: {sys.executable} keeps torch.compile: {error}", file=sys.stderr)
         return
-    importlib.import_module("firesteel.launch.adapt").adapt(module)
+    importlib.import_module("firesteel.launch.adapt").adapt(module.__name__)
 
 
 def _run_the_hidden_sitecustomize() -> None:
@@ -62,4 +63,5 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 sys.meta_path.insert(0, _AdaptAfterImport())
-_run_the_hidden_sitecustomize()
+if __name__ == "sitecustomize":  # `firesteel.enable` imports it by its full name.
+    _run_the_hidden_sitecustomize()

@@ -148,7 +148,8 @@ def _forward(
     shape, operands = kernels.of_views(site, query, key, value)
     mask = _BlockMask.of(block_mask)
     call = _Call(site, shape, score_mod, mask, scale, score_captures, mask_captures)
-    output, logsumexp, peak = results = [_result(site, layout) for layout in site.outs]
+    results = [_result(site, layout) for layout in site.outs]
+    output, logsumexp, peak, *_ = *results, None  # There is no peak before torch 2.9.
     formulas: kernels.Results = [
         (output, lambda softmax: softmax.output),
         (logsumexp, lambda softmax: softmax.logsumexp * LOG2_E),

@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.memory import same_strides
 from firesteel.lowering.graph import Graph, Layout, Node
 from firesteel.lowering.views import is_view
@@ -10,6 +11,8 @@ _TAKES_FEWER_HEADS = "_scaled_dot_product_flash_attention_for_cpu"
 
 
 def share_heads(graph: Graph, excluded: Set[str]) -> Graph:
+    if RELEASE < (2, 9):  # It would read beyond the heads that it was given.
+        return graph
     changed = {}
     copies: set[Node] = set()  # those that still equal their source
     for node in graph.nodes:

@@ -63,6 +63,8 @@ def end_threads_at_a_fork() -> None:
 
     if sys.platform == "linux" and hasattr(libtorch(), "omp_pause_resource_all"):
         os.register_at_fork(before=end_threads)
+    elif sys.platform == "linux":  # Torch 2.6 brings one that cannot end them.
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 
 def _openmp() -> ctypes.CDLL | None:

@@ -33,8 +33,8 @@ class Chip:
 
     @property
     def has_warp_groups(self) -> bool:
-        """Hopper's `wgmma`, which no later chip has."""
-        return self.arch == 90 and not self.is_ptx
+        """Hopper's `wgmma`, which no later chip has, and CUDA 11 does not know."""
+        return self.arch == 90 and not self.is_ptx and self.cuda_major != 11
 
     @property
     def shared_bytes(self) -> int:
@@ -88,13 +88,16 @@ def known_archs(cuda_major: int | None) -> list[int]:
 def library(cuda_major: int | None) -> ctypes.CDLL:
     """With a torch that has no CUDA, nothing will run, and any version can build."""
     for major in [cuda_major] if cuda_major else _MAJORS:
-        name = f"nvrtc64_{major}0_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{major}"
+        on_windows, on_linux = ("112", "11.2") if major == 11 else (f"{major}0", major)
+        name = (
+            f"nvrtc64_{on_windows}_0.dll" if sys.platform == "win32" else f"libnvrtc.so.{on_linux}"
+        )
         for path in [*(folder / name for folder in _folders(major)), Path(name)]:
             try:
                 return _open(path)
             except OSError:
                 continue
-    package = "nvidia-cuda-nvrtc-cu12" if cuda_major == 12 else '"firesteel[cuda]"'
+    package = f"nvidia-cuda-nvrtc-cu{cuda_major}" if cuda_major in (11, 12) else "nvidia-cuda-nvrtc"
     wanted = f"NVRTC {cuda_major}" if cuda_major else "NVRTC"
     raise CudaUnavailable(
         f"{wanted}, which builds GPU kernels, was not found. Run: pip install {package}"
