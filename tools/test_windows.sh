@@ -37,7 +37,8 @@ if [ ! -e "$home/ready" ]; then
         expecttest pip pytest pytest-xdist
 
     mkdir "$home/embedded"
-    cp "$home"/python/{*.dll,python.exe,Library/bin/*.dll} "$home/embedded"
+    cp "$home"/python/Library/bin/*.dll "$home/embedded"
+    cp "$home"/python/{*.dll,python.exe} "$home/embedded"
     ln -s ../python/Lib ../python/DLLs "$home/embedded"
     printf '%s\r\n' Lib DLLs . "import site" >"$home/embedded/python313._pth"
 

@@ -84,7 +84,6 @@ CHANGES = {
     "no bias": (lambda layer: setattr(layer.linear, "bias", None), "bias"),
     "strides": (transpose_data, "stride mismatch"),
     "gaps": (narrow_data, "stride mismatch"),
-    "frozen": (lambda layer: layer.linear.bias.requires_grad_(False), "requires_grad"),
     "tied": (lambda layer: setattr(layer.norm, "bias", layer.linear.bias), ""),
 }
 
@@ -163,3 +162,13 @@ def test_guards_keep_no_module_or_weight_alive():
     gc.collect()
     assert [each() for each in gone] == [None, None]
     assert_same(compiled(x), model(x))
+
+
+def test_a_weight_that_is_frozen_in_training_is_noticed_and_named():
+    model, x = Layer().eval(), torch.randn(3, 4)
+    compiled = firesteel.compile(model, strict=True)
+    compiled(x)
+    model.linear.bias.requires_grad_(False)
+    assert_same(compiled(x), model(x))
+    (recompile,) = firesteel.report().to_dict()["recompiles"]
+    assert "requires_grad" in recompile["reason"]

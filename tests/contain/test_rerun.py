@@ -19,6 +19,7 @@ def hog(x: torch.Tensor, is_short: torch.Tensor) -> torch.Tensor:
 
 
 hog.register_fake(lambda x, _: torch.empty_like(x))
+hog.register_autograd(lambda _, gradient: (gradient * 2, None))
 ENOUGH, SHORT = torch.tensor(False), torch.tensor(True)
 
 
@@ -126,7 +127,7 @@ def test_where_writes_are_too_large_to_undo_the_graph_breaks(monkeypatch):
         return [compile(step)(cache, each) for each in (ENOUGH, SHORT)], cache
 
     monkeypatch.setattr(rerun, "_MOST_COPIED", 8)
-    compare(program, rules=["handled_op"])
+    compare(program, rules=["handled_op", "no_memory"])  # `attend` is then a frame of its own.
 
 
 def test_a_gpu_runs_out_of_memory(gpu):

@@ -67,3 +67,23 @@ def test_timms_resnet18_classifies():
 
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     assert_same_outputs(model, ..., x=torch.randn(2, 3, 224, 224))
+
+
+def test_a_chat_gives_eagers_answers_and_later_turns_compile_nothing():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer, eager = transformers.AutoTokenizer.from_pretrained(name), model.forward
+    compiled, messages, graphs = firesteel.compile(model.forward, strict=True), [], []
+    for question in ("What is flint?", "And steel?", "How do they make fire?", "Is that safe?"):
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        answers = []
+        for model.forward in (eager, compiled):
+            tokens = model.generate(**prompt, max_new_tokens=8, do_sample=False)
+            answers.append(tokenizer.decode(tokens[0, -8:]))
+        assert answers[0] == answers[1]
+        messages.append({"role": "assistant", "content": answers[0]})
+        graphs.append(firesteel.report().to_dict()["graphs"])
+    assert graphs[1] == graphs[-1]

@@ -329,7 +329,9 @@ def test_each_of_the_overlapping_windows_that_are_returned_has_its_gradient(comp
     return torch.autograd.grad(frames, signal, torch.randn(frames.shape))
 
 
-@matches_eager(needs=["capture.aot.configured"])
+@matches_eager(
+    needs=[*between((2, 9), None, "capture.aot.configured"), "differentiate_without_autocast"]
+)
 def test_a_float32_region_under_autocast_has_float32_gradients(compile):
     def router(x, weight):
         with torch.autocast("cpu", enabled=False):

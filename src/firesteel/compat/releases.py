@@ -36,11 +36,9 @@ def is_supported() -> bool:
 
 @functools.cache
 def _warn_of_age() -> None:
-    warnings.warn(
-        "Firesteel needs torch {}.{} or newer, and this is torch {}. The program runs "
-        "uncompiled.".format(*OLDEST, torch.__version__),
-        stacklevel=1,
-    )
+    need = "Firesteel needs torch {}.{} or newer".format(*OLDEST)
+    text = f"{need}, and this is torch {torch.__version__}. The program runs uncompiled."
+    warnings.warn_explicit(text, UserWarning, "<firesteel>", 0)
 
 
 def left_as_it_is(model: Any) -> Any:

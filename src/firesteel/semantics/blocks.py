@@ -8,6 +8,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from firesteel.capture.blocks.calls import inline_blocks
+from firesteel.capture.blocks.writes import return_updates
 from firesteel.capture.effects import is_custom_op, written_by, written_storages
 from firesteel.capture.nodes import (
     block_calls,
@@ -28,6 +29,7 @@ def settle_blocks(module: GraphModule, inputs: Sequence[Any], journal: Journal) 
     """Leave the calls that can be compiled as one, and put ops in the place of the others."""
     if not block_calls(module):
         return
+    return_updates(module)
     for body, calls in bodies_in(module).items():
         _drop_unused_results(module, body, calls)
     general = next(_reasons_in_graph(module, inputs), None)

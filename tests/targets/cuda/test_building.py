@@ -165,7 +165,7 @@ def test_the_chip_that_is_built_for():
 
 
 def test_a_missing_nvrtc_names_the_command_that_mends_it():
-    with pytest.raises(nvrtc.CudaUnavailable, match=r'NVRTC 99.*pip install "firesteel\[cuda\]"'):
+    with pytest.raises(nvrtc.CudaUnavailable, match=r"NVRTC 99.*pip install nvidia-cuda-nvrtc$"):
         nvrtc.library(99)
 
 
