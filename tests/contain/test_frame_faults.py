@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import operator
+import re
 
 import pytest
 import torch
@@ -248,7 +249,7 @@ def test_recompile_limit_is_reported_with_the_guard():
     with torch._dynamo.config.patch(cache_size_limit=2):
         report, warned = compare(program, faults=["recompiling"])
     assert stages(report) == ["recompiling"]
-    assert len(warned) == 1 and "label == 'a" in warned[0]
+    assert len(warned) == 1 and re.search(r"label('\])? == 'a", warned[0])
 
 
 def test_torchs_own_modules_do_not_share_one_recompile_limit():

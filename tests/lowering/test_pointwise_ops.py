@@ -24,9 +24,10 @@ def each_of(names):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
 def test_special_values_survive(device, dtype):
     x = special_values(dtype, device)
-    # Before that, eager mode takes the log1p of the largest number for infinite.
+    # Before that, eager mode takes the log1p and the pow of the largest number for infinite.
     check(each_of(UNARY if RELEASE >= (2, 8) else UNARY.replace(" log1p", "")), x)
-    check(each_of(BINARY), x[:, None].clone(), x)
+    binary = BINARY if RELEASE >= (2, 8) else BINARY.replace(" pow", "")
+    check(each_of(binary), x[:, None].clone(), x)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

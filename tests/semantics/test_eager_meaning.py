@@ -14,6 +14,7 @@ import firesteel
 from firesteel.capture import aot
 from firesteel.ir.origin import CompilerError
 from tests import planting
+from tests.marks import since
 from tests.programs import TORCH_ALONE, between, compare, leaf, matches_eager, until
 
 
@@ -49,8 +50,9 @@ class Exp(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0]
 
 
+@since(2, 7, lacking="a way to compile what a transform calls")
 @matches_eager(
-    rules=["transformed_function", *between((2, 7), None, "forward_ad")],
+    rules=["transformed_function", "forward_ad"],
     needs=until((2, 15), "at_custom_gradients"),
 )
 def test_transforms_use_a_custom_functions_own_rules(compile):

@@ -31,7 +31,7 @@ def test_buffer_of_a_module(swap):
         compare(
             program,
             needs=[
-                "guard_tensors_in_dicts",
+                "guard_tensors_of_all_keys",
                 *between((2, 7), (2, 11), "dynamo.skip_tensor_guards_with_matching_dict_tags"),
             ],
         )
@@ -54,3 +54,13 @@ def test_state_of_an_optimizer(compile):
     optimizer.step()
     swapping(optimizer.state[weight]["momentum_buffer"], "strides", compile(optimizer.step))
     return weight, optimizer.state[weight]
+
+
+@pytest.mark.parametrize("swap", SWAPS)
+def test_attribute_of_a_module(swap):
+    def program(compile):
+        norm, x = nn.LayerNorm(4), torch.randn(3, 4)
+        norm.gain = torch.randn(4)
+        return swapping(norm.gain, swap, compile(lambda: norm(x) * norm.gain))
+
+    compare(program, needs=["guard_tensors_in_dicts"])

@@ -4,6 +4,7 @@ from collections import OrderedDict
 
 import torch
 import transformers
+from torch import nn
 
 from tests.programs import compare, matches_eager
 
@@ -30,3 +31,24 @@ def test_a_models_output_that_is_made_between_graphs_keeps_its_fields():
         return x * 2
 
     compare(lambda compile: OrderedDict(compile(forward)(torch.randn(3)).items()))
+
+
+class Lora(nn.Module):
+    """As kohya's scripts apply one."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.down, self.up, self.multiplier = nn.Linear(4, 1), nn.Linear(1, 4), 1
+        self.plain, layer.forward = layer.forward, self.forward
+
+    def forward(self, x):
+        return self.plain(x) + self.up(self.down(x)).sin() * self.multiplier
+
+
+@matches_eager(needs=["reach_methods_owner"])
+def test_a_lora_that_has_taken_over_a_layers_forward_is_in_its_graph(compile):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), torch.randn(2, 4)
+    lora, compiled, results = Lora(model[0]), compile(model, fullgraph=True), []
+    for lora.multiplier in (1, 3):
+        results.append(torch.autograd.grad(compiled(x).sum(), lora.up.weight))
+    return results

@@ -32,9 +32,12 @@ def test_a_recently_used_entry_is_not_evicted(compile):
     rules=until((2, 8), "container_method"), needs=between((2, 13), (2, 14), "write_back_whole")
 )
 def test_a_set_loses_what_is_taken_from_it(compile):
+    def incremented(x):
+        return x + 1
+
     def finish(x, waiting):
         waiting -= {1}
-        return x + 1
+        return incremented(x)
 
     waiting = {1, 2}
     return compile(finish)(torch.ones(2), waiting), sorted(waiting)

@@ -166,6 +166,7 @@ def test_a_constant_is_found_among_symbolic_sizes(compile):
     return [scale(torch.ones(rows, 2)) for rows in (3, 5, 8, 4, 8)]
 
 
+@since(2, 7, lacking="a way to trace a search among objects")
 @matches_eager(needs=["compare_every_item"])
 def test_a_constant_is_found_among_tensors_and_objects_that_equal_it(compile):
     class Token:

@@ -6,10 +6,11 @@ from sweeps import ledger
 from sweeps.python_programs.generator import generate
 from sweeps.python_programs.program import Call, Program, Statement, Variable
 from sweeps.python_programs.running import judge, run
-from tests.marks import one_in
+from tests.marks import one_in, since
 from tests.programs import empty_cache
 
 
+@since(2, 7, lacking="a way to trace a module that is made twice")
 @pytest.mark.parametrize("first", one_in(2, range(0, 40, 10)))
 def test_random_python_keeps_its_results_and_side_effects(first):
     outcomes = {seed: run(seed) for seed in range(first, first + 10)}

@@ -10,6 +10,7 @@ from torch._dynamo import source as sources
 from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.guards import GuardManagerWrapper
 from torch._dynamo.types import GuardedCode
+from torch._dynamo.utils import orig_code_map
 from torch._guards import CompileId
 
 from firesteel.compat.releases import RELEASE
@@ -81,15 +82,16 @@ def python_this_once(code: CodeType) -> Verdict:
     add_guard(guards.root.add_lambda_guard, lambda _: False, "the last call raised an error")
     guards.id_matched_objs, guards.closure_vars, guards.global_scope = {}, {}, {"G": {}}
     convert_frame.output_codes.add(copy := code.replace())
+    orig_code_map[copy] = code
     return GuardedCode(copy, guards, CompileId(0, 0))  # type: ignore[arg-type, misc]
 
 
-def leave_uncompiled(code: CodeType) -> None:
-    """With all that it calls, where torch can. Unlike a decorator, this costs a call nothing."""
-    if RELEASE >= (2, 7):
-        eval_frame.set_code_exec_strategy(code, _skip_all())
-    else:
-        eval_frame.skip_code(code)  # type: ignore[attr-defined]
+def uncompiled(function: Any) -> Any:
+    """With all that it calls. Unlike `disable`, this costs a call nothing from torch 2.7 on."""
+    if RELEASE < (2, 7):
+        return decorators.disable(function)
+    eval_frame.set_code_exec_strategy(function.__code__, _skip_all())
+    return function
 
 
 def _skip_all() -> Any:

@@ -131,6 +131,10 @@ PATCHES = (
     Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_found_method",
           f"{_VARIABLES}UserDefinedObjectVariable.var_getattr(self, tx, name)",
           "The same, where no path to the class is made.", until=(2, 8)),
+    Patch(Scope.CAPTURE, "semantics.older_dynamo:reach_methods_owner",
+          f"{_VARIABLES}UserDefinedObjectVariable.var_getattr(self, tx, name)",
+          "The object behind a method that another holds is not guarded, and its weights break "
+          "the graph.", until=(2, 7)),
     Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_forward",
           f"{_VARIABLES}UnspecializedNNModuleVariable.call_function{_CALL}",
           "The same, for a module's forward.", until=(2, 8)),
@@ -138,6 +142,10 @@ PATCHES = (
           "torch._dynamo.guards:GuardBuilder.get_guard_manager_from_source(self, source)",
           "A weight whose .data is replaced is still taken to have its old type and layout.",
           until=(2, 6)),
+    Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_tensors_of_all_keys",
+          "torch._dynamo.guards:"
+          "GuardBuilder.guard_on_dict_keys_and_ignore_order(self, example_value, guard)",
+          "The same, where the dict's keys are guarded first.", until=(2, 6)),
     Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_order_of_copy",
           f"{_VARIABLES}ConstDictVariable.call_method(self, tx, name, args, kwargs)",
           "The copy of a dict gets the order that it had when it was traced.", until=(2, 6)),

@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge, increment_version
 from firesteel.capture.effects import is_only_a_statistic
 from firesteel.capture.nodes import placeholders_of
 from firesteel.capture.tensors import is_plain, tensors_in
-from firesteel.compat.dynamo import leave_uncompiled
+from firesteel.compat.dynamo import uncompiled
 from firesteel.compat.private import has_saving_hooks
 from firesteel.contain.captured import Captured
 from firesteel.contain.errors import OUT_OF_MEMORY
@@ -115,8 +115,8 @@ class EagerBackward:
         function = node._forward_cls
         self._compiled_backward = function.backward
         self._is_boxed = getattr(function, "boxed_grads_call", False)
-        function.backward = staticmethod(self._backward)
-        leave_uncompiled(EagerBackward._backward.__code__)  # Compiled code may call `.backward()`.
+        # `.backward()` may be called from compiled code.
+        function.backward = staticmethod(uncompiled(self._backward))
 
     def remember(self, inputs: Sequence[Any], results: Any, random: RandomState | None) -> PastCall:
         versions = [inputs[index]._version for index in self._versioned]

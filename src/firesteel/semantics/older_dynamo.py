@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch._dynamo.exc import raise_observed_exception
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.variables import SetVariable, UserMethodVariable
-from torch.utils._pytree import tree_leaves
+from torch._dynamo.variables.builder import VariableBuilder
 
 from firesteel.capture.nodes import is_in_torch
 from firesteel.compat.dynamo import source_name
@@ -26,6 +26,21 @@ def guard_found_method(original: Original, instance: Any, tx: Any, name: str) ->
     if type(found) is UserMethodVariable:
         _guard_on_class(instance, tx, name)
     return found
+
+
+def reach_methods_owner(original: Original, instance: Any, tx: Any, name: str) -> Any:
+    """As where a LoRA has put its own `forward` in the place of a layer's, and keeps that one."""
+    method: Any = getattr(instance.value, "__dict__", {}).get(name)
+    is_bound = type(method) is MethodType and type(method.__func__) is FunctionType
+    if not is_bound or method.__self__ is instance.value or not is_guardable(instance.source):
+        return original(instance, tx, name)
+    if tx.output.side_effects.has_pending_mutation_of_attr(instance, name):
+        return original(instance, tx, name)
+    source = AttrSource(instance.source, name)
+    function = AttrSource(source, "__func__")
+    install_guard(function.make_guard(GuardBuilder.CLOSURE_MATCH))
+    owner = VariableBuilder(tx, AttrSource(source, "__self__"))(method.__self__)
+    return UserMethodVariable(method.__func__, owner, source=function)
 
 
 def guard_forward(original: Original, module: Any, tx: Any, *call: Any) -> Any:
@@ -50,10 +65,7 @@ def guard_tensors_in_dicts(original: Original, builder: Any, source: Any) -> Any
     name, get = source_name(source), builder.get
     if not name or name in builder._cached_guard_managers:
         return original(builder, source)
-    value = get(name)
-    if not (
-        _is_tensor(value) or (type(value) is tuple and any(map(_is_tensor, tree_leaves(value))))
-    ):
+    if not _holds_tensor(get(name)):
         return original(builder, source)
     builder.get = lambda each: object() if each == name else get(each)
     try:
@@ -62,7 +74,14 @@ def guard_tensors_in_dicts(original: Original, builder: Any, source: Any) -> Any
         builder.get = get
 
 
-def _is_tensor(value: Any) -> bool:
+def guard_tensors_of_all_keys(original: Original, builder: Any, mapping: Any, guard: Any) -> Any:
+    shown = {key: object() if _holds_tensor(value) else value for key, value in mapping.items()}
+    return original(builder, shown, guard)
+
+
+def _holds_tensor(value: Any) -> bool:
+    if issubclass(type(value), tuple):
+        return any(map(_holds_tensor, value))
     return issubclass(type(value), torch.Tensor)
 
 

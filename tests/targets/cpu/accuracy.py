@@ -72,7 +72,8 @@ def cases(name, dtype, count):
         expected = precise.astype(np.float64)
         residue = (precise - expected).astype(np.float64)
     if needs_mpmath:
-        function = getattr(mpmath, "power" if name == "pow" else name)
+        spelt = {"pow": mpmath.power, "exp2": lambda x: 2**x, "log2": lambda x: mpmath.log(x, 2)}
+        function = spelt.get(name) or getattr(mpmath, name)
         ordinary = np.isfinite(expected) & (expected != 0) & (np.abs(expected) != 2)
         with mpmath.workprec(100):
             for at in np.flatnonzero(

@@ -149,12 +149,12 @@ def _forward(
     mask = _BlockMask.of(block_mask)
     call = _Call(site, shape, score_mod, mask, scale, score_captures, mask_captures)
     results = [_result(site, layout) for layout in site.outs]
-    output, logsumexp, peak, *_ = *results, None  # There is no peak before torch 2.9.
-    formulas: kernels.Results = [
-        (output, lambda softmax: softmax.output),
-        (logsumexp, lambda softmax: softmax.logsumexp * LOG2_E),
-        (peak, lambda softmax: softmax.peak * LOG2_E),
-    ]
+    values = (
+        lambda softmax: softmax.output,
+        lambda softmax: softmax.logsumexp * LOG2_E,
+        lambda softmax: softmax.peak * LOG2_E,  # from torch 2.9 on
+    )
+    formulas: kernels.Results = list(zip(results, values, strict=False))
     kernels.forward(site, shape, operands, call.scoring(call.are_finite(value)), formulas)
     return results
 
