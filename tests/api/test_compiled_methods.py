@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from firesteel.api.backend import Backend
+from firesteel.settings import Settings
 from tests.programs import TORCH_ALONE, compare, leaf, matches_eager
 
 
@@ -36,3 +38,10 @@ def test_compiled_code_calls_a_compiled_method(compile):
     stage = compile(Stages().sharpen)
     pipeline = compile(lambda x: stage(x) + 1)
     return pipeline(torch.randn(5)), type(stage.__self__)
+
+
+@pytest.mark.no_kernels("the modules are never called")
+def test_torchs_wrapper_is_as_true_as_its_module():
+    """By "truth_of_original", which cannot be switched off."""
+    wrapper = torch.compile(torch.nn.ReLU(), backend=Backend("firesteel", Settings()))
+    assert (wrapper or None) is wrapper

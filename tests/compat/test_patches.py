@@ -43,7 +43,7 @@ from tests.programs import (
 )
 
 ROOT = Path(__file__).parents[2]
-NEEDED = {patch.name: patch for patch in PATCHES if patch.is_needed}
+NEEDED = {patch.name: patch for patch in PATCHES if patch.is_needed and not patch.adds}
 ONE_IN_EACH_SCOPE = {patch.scope: name for name, patch in NEEDED.items()}.values()
 # Without one of these, torch cannot so much as call a compiled function.
 VITAL = ("__call__", "compile", "check", "setstate")

@@ -10,7 +10,7 @@ from tests.marks import since
 from tests.programs import compare
 
 
-@since(2, 7, lacking="the gradient of a norm over symbolic channels")
+@since(2, 9, lacking="the gradient of a norm over symbolic channels")
 def test_one_graph_serves_every_size(randn):
     def block(x, weight):
         y = F.silu(F.group_norm(F.conv2d(x, weight, stride=2, padding=1), 4))
@@ -43,7 +43,7 @@ def test_sizes_that_depend_on_data(randn):
         check(positive, randn(30, 20), then=[(-randn(30, 20).abs(),)], library=None)
 
 
-@since(2, 7, lacking="a way to trace floats that depend on data")
+@since(2, 9, lacking="a way to trace floats that depend on data")
 def test_a_number_taken_from_a_tensor(randn, device):
     def ramp(x, count):
         length = count.item()

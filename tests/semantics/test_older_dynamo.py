@@ -52,3 +52,8 @@ def test_a_lora_that_has_taken_over_a_layers_forward_is_in_its_graph(compile):
     for lora.multiplier in (1, 3):
         results.append(torch.autograd.grad(compiled(x).sum(), lora.up.weight))
     return results
+
+
+@matches_eager(needs=["divide_in_floats"])
+def test_a_quotient_of_integers_with_symbolic_sizes_is_a_float(compile):
+    return compile(lambda counts: counts / (counts + 2), dynamic=True)(torch.arange(5))

@@ -11,7 +11,7 @@ SEEDS += [572, 995, 1175, 1586, 4208, 4793]  # These have found faults.
 SEEDS += [10_000, 10_001, 10_002, 10_003, 10_006, 10_007, 10_010, 10_019, 10_024]  # with themes
 CONTAINED = {"cpu": (7, 995), "cuda": (995,)}  # torch's tracing fails on these
 MARKS = {995: pytest.mark.no_kernels("`firesteel.compile` leaves all of it to eager mode")}
-MARKS |= dict.fromkeys((35, 38), since(2, 7, lacking="eager mode's strides when it traces this"))
+MARKS |= dict.fromkeys((35, 38), since(2, 9, lacking="eager mode's strides when it traces this"))
 
 
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=MARKS.get(n, ())) for n in SEEDS])

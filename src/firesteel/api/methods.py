@@ -1,4 +1,4 @@
-"""A compiled method can be taken apart and bound again, as libraries do with a bound method."""
+"""What libraries do with a method or a module works on torch's compiled wrapper too."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -29,3 +29,7 @@ def _is_a_plain_method(fn: Any) -> bool:
         return False
     is_a_call = fn.__name__ in ("__call__", "_call_impl", "_wrapped_call_impl")
     return not (is_a_call and isinstance(fn.__self__, nn.Module))
+
+
+def truth_of_original(wrapper: Any) -> bool:
+    return bool(wrapper._orig_mod)

@@ -46,6 +46,7 @@ class Patch(NamedTuple):
     upstream: int | None = None  # the report at github.com/pytorch/pytorch/issues
     since: tuple[int, int] = OLDEST  # the versions of torch that need it
     until: tuple[int, int] | None = None
+    adds: bool = False  # The target is missing, and `wrapper` is that method itself.
 
     @property
     def name(self) -> str:
@@ -91,6 +92,10 @@ PATCHES = (
     Patch(Scope.PROCESS, "api.methods:keep_parts",
           _WRAP,
           "A compiled method has no __func__, which a scheduler of learning rates asks for."),
+    Patch(Scope.PROCESS, "api.methods:truth_of_original",
+          "torch._dynamo.eval_frame:OptimizedModule.__bool__(self)",
+          "`model or other` raises an error for a compiled model, as in sd-scripts' text encoders.",
+          since=(2, 10), until=(2, 15), adds=True),
     Patch(Scope.PROCESS, "contain.generators:spare_pythons_generator",
           "random:setstate(state)",
           "Dynamo's C++ code rewinds Python's generator, which other threads may have drawn from.",
@@ -146,6 +151,9 @@ PATCHES = (
           "torch._dynamo.guards:"
           "GuardBuilder.guard_on_dict_keys_and_ignore_order(self, example_value, guard)",
           "The same, where the dict's keys are guarded first.", until=(2, 6)),
+    Patch(Scope.CAPTURE, "semantics.older_dynamo:divide_in_floats",
+          "torch._subclasses.fake_tensor:get_fast_op_impls()",
+          "With symbolic sizes, the quotient of integers is taken for an integer.", until=(2, 8)),
     Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_order_of_copy",
           f"{_VARIABLES}ConstDictVariable.call_method(self, tx, name, args, kwargs)",
           "The copy of a dict gets the order that it had when it was traced.", until=(2, 6)),

@@ -82,8 +82,10 @@ def configured(settings: Mapping[str, object]) -> Iterator[None]:
 def misfit(patch: Patch) -> str | None:
     """What this torch lacks for the patch, if anything."""
     try:
-        *_, function = _locate(patch)
         resolve_name(f"firesteel.{patch.wrapper}")
+        if patch.adds and _place_of(patch):
+            return None
+        *_, function = _locate(patch)
         if getattr(function, "firesteel_target", None) == patch.name:
             return None
         parameters = inspect.signature(function).parameters.values()
@@ -112,6 +114,10 @@ def _wrappers(scope: Scope, receiver: tuple[Any, ...]) -> dict[Patch, Original]:
         if lack := misfit(patch):
             warn_of_missing(lack)
             continue
+        if patch.adds:
+            if not hasattr(*_place_of(patch)):
+                setattr(*_place_of(patch), resolve_name(f"firesteel.{patch.wrapper}"))
+            continue
         wrappers[patch] = functools.partial(resolve_name(f"firesteel.{patch.wrapper}"), *receiver)
         owner, attribute, original = _locate(patch)
         is_lasting = scope in (Scope.PROCESS, Scope.RUN)
@@ -125,11 +131,16 @@ def _wrappers(scope: Scope, receiver: tuple[Any, ...]) -> dict[Patch, Original]:
     return wrappers
 
 
-def _locate(patch: Patch) -> tuple[Any, str, Any]:
-    """The module or class, the name in it, and the function, without any decorator."""
+def _place_of(patch: Patch) -> tuple[Any, str]:
+    """The module or class, and the name in it."""
     module, _, path = patch.name.partition(":")
     inner, _, attribute = path.rpartition(".")
-    owner = resolve_name(f"{module}:{inner}")
+    return resolve_name(f"{module}:{inner}"), attribute
+
+
+def _locate(patch: Patch) -> tuple[Any, str, Any]:
+    """Its place, and the function there, without any decorator."""
+    owner, attribute = _place_of(patch)
     found = vars(owner)[attribute]
     if isinstance(found, staticmethod | classmethod):
         return owner, attribute, found.__func__

@@ -109,3 +109,7 @@ def at_lazy_objects(journal: Journal, original: Original, tx: Any, called: Any, 
     if known.get("value") is defaultdict and not is_in_torch(tx.f_code.co_filename):
         break_graph(journal, EagerRule.CONTAINER_METHOD, defaultdict)
     return original(tx, called, *call)
+
+
+def divide_in_floats(original: Original) -> dict[Any, Any]:
+    return {op: rule for op, rule in original().items() if op is not torch.ops.aten.div.Tensor}

@@ -105,7 +105,8 @@ def write_back_whole(original: Original, effects: Any, variable: Any, *args: Any
             variable.install_dict_keys_match_guard()
         else:  # All keys of every dict are guarded, though not their order.
             guard_order_of(variable)
-        variable.should_reconstruct_all |= isinstance(variable.items, OrderedDict)
+        kinds = type(variable.items), getattr(variable, "user_cls", dict)  # by the release
+        variable.should_reconstruct_all |= any(issubclass(each, OrderedDict) for each in kinds)
     return original(effects, variable, *args)
 
 
@@ -191,7 +192,8 @@ def is_guardable(source: Any) -> bool:
     except NotImplementedError:  # The object is a constant, or was made by the function.
         return False
     is_exempt = is_from_optimizer_source(source) or is_exempt_from_guards(source)
-    return not is_exempt and not _OWNED_DICT.search(name)
+    is_made_here = re.match(r"tmp_\d", name)  # Older releases do give such an object a name.
+    return not (is_exempt or is_made_here) and not _OWNED_DICT.search(name)
 
 
 def _guard_apart(sources: Sequence[Any]) -> None:
