@@ -84,7 +84,7 @@ def test_writes_draws_and_side_effects_happen_once(compile):
 def test_only_the_frame_after_a_break_is_run_again(compile):
     def step(x, is_short):
         log.append("begun")
-        x = attend(x, ENOUGH)
+        x = attend(x, torch.tensor(False))
         torch._dynamo.graph_break()
         return attend(x, is_short) + 1
 

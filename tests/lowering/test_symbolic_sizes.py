@@ -10,7 +10,7 @@ from tests.marks import since
 from tests.programs import compare
 
 
-@since(2, 9, lacking="the gradient of a norm over symbolic channels")
+@since(2, 10, lacking="the gradient of a norm over symbolic channels")
 def test_one_graph_serves_every_size(randn):
     def block(x, weight):
         y = F.silu(F.group_norm(F.conv2d(x, weight, stride=2, padding=1), 4))

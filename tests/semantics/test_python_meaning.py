@@ -101,7 +101,7 @@ def test_an_assert_on_data_raises_an_assertion_error():
         root(-torch.ones(2))
 
 
-@matches_eager(rules=["padded_encoder"], needs=between((2, 9), None, "at_padded_encoders"))
+@matches_eager(rules=["padded_encoder"], needs=between((2, 10), None, "at_padded_encoders"))
 def test_an_encoder_gives_zeros_for_padding_in_inference(compile):
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
     padding = torch.tensor([[False, False, True], [False, False, False]])
@@ -128,7 +128,7 @@ def test_a_changing_number_is_formatted_as_in_python(text, needs, numbers):
     compare(program, needs=between((2, 7), None, *needs))
 
 
-@since(2, 9, lacking="a way to trace torch.full of a tensor")
+@since(2, 10, lacking="a way to trace torch.full of a tensor")
 @pytest.mark.parametrize("value", [2**40 + 1, True, 1.5])
 def test_a_tensor_that_is_filled_with_a_scalar_tensor_has_eagers_type(value):
     def fill(value):

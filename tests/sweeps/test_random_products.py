@@ -33,7 +33,7 @@ def test_random_products_give_eagers_results_between_guard_pages(family, monkeyp
         emitter, "_loops_of", lambda k, d: kinds.add(type(k).__name__) or emit(k, d)
     )
     for count, seed in enumerate(range(family, 200, len(KINDS)), 1):
-        if RELEASE < (2, 9) and seed == 30:  # It is traced with other strides than eager mode's.
+        if RELEASE < (2, 10) and seed == 30:  # It is traced with other strides than eager mode's.
             continue
         outcome = run(seed)
         assert outcome.status == ledger.PASSED, f"seed {seed}: {outcome.detail}"

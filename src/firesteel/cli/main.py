@@ -12,7 +12,7 @@ COMMANDS = ("run", "minify", "explain", "stack", "doctor", "cache")
 
 
 class Commands(click.Group):
-    def main(self, *args: Any, **more: Any) -> Any:  # type: ignore[override]
+    def main(self, *args: Any, **more: Any) -> Any:
         """On Windows, click expands `*`, `~` and `%`. A program's arguments are its own."""
         has_program = sys.argv[1:2] in (["run"], ["minify"])
         return super().main(*args, windows_expand_args=not has_program, **more)

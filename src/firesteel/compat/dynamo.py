@@ -26,7 +26,7 @@ Verdict = Any  # what Dynamo's callback makes of a frame
 def unimplemented(kind: str, reason: str) -> NoReturn:
     """Break the graph."""
     if RELEASE < (2, 10):
-        exc.unimplemented(f"{kind}\n  Explanation: {reason}")  # type: ignore[call-arg, misc]
+        exc.unimplemented(f"{kind}\n  Explanation: {reason}")  # type: ignore[call-arg]
     exc.unimplemented(gb_type=kind, context="", explanation=reason, hints=[])
 
 
@@ -83,7 +83,7 @@ def python_this_once(code: CodeType) -> Verdict:
     guards.id_matched_objs, guards.closure_vars, guards.global_scope = {}, {}, {"G": {}}
     convert_frame.output_codes.add(copy := code.replace())
     orig_code_map[copy] = code
-    return GuardedCode(copy, guards, CompileId(0, 0))  # type: ignore[arg-type, misc]
+    return GuardedCode(copy, guards, CompileId(0, 0))  # type: ignore[call-arg]
 
 
 def uncompiled(function: Any) -> Any:

@@ -153,7 +153,7 @@ PATCHES = (
           "The same, where the dict's keys are guarded first.", until=(2, 6)),
     Patch(Scope.CAPTURE, "semantics.older_dynamo:divide_in_floats",
           "torch._subclasses.fake_tensor:get_fast_op_impls()",
-          "With symbolic sizes, the quotient of integers is taken for an integer.", until=(2, 8)),
+          "With symbolic sizes, the quotient of integers is taken for an integer.", until=(2, 9)),
     Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_order_of_copy",
           f"{_VARIABLES}ConstDictVariable.call_method(self, tx, name, args, kwargs)",
           "The copy of a dict gets the order that it had when it was traced.", until=(2, 6)),

@@ -1,4 +1,4 @@
-"""Corrections that only releases before 2.9 need. Each is a row of `compat/patches.py`."""
+"""Corrections that only releases before 2.10 need. Each is a row of `compat/patches.py`."""
 
 import inspect
 from collections import defaultdict

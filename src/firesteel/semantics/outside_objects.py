@@ -27,6 +27,7 @@ from torch._dynamo.variables import (
     UserDefinedObjectVariable,
     VariableTracker,
 )
+from torch._dynamo.variables.base import AttributeMutationNew
 
 from firesteel.capture.nodes import is_in_torch
 from firesteel.compat.dynamo import is_exempt_from_guards, source_name, value_at
@@ -181,6 +182,8 @@ def _guardable_objects(effects: Any) -> list[tuple[Any, Any]]:
         if type(value) in (list, dict, set, deque, OrderedDict, defaultdict)
         or isinstance(variable, UserDefinedObjectVariable)
         if is_guardable(variable.source)
+        # Older releases give a new object a source too, for the code that they write.
+        if not isinstance(variable.mutation_type, AttributeMutationNew)
     ]
 
 
@@ -192,8 +195,7 @@ def is_guardable(source: Any) -> bool:
     except NotImplementedError:  # The object is a constant, or was made by the function.
         return False
     is_exempt = is_from_optimizer_source(source) or is_exempt_from_guards(source)
-    is_made_here = re.match(r"tmp_\d", name)  # Older releases do give such an object a name.
-    return not (is_exempt or is_made_here) and not _OWNED_DICT.search(name)
+    return not is_exempt and not _OWNED_DICT.search(name)
 
 
 def _guard_apart(sources: Sequence[Any]) -> None:

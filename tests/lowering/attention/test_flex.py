@@ -240,7 +240,7 @@ def test_a_long_sequence_runs(gpu, randn):
     torch.testing.assert_close(output[:, :, -1:], expected, atol=4e-3, rtol=2e-2)
 
 
-@since(2, 9, lacking="a way to trace create_block_mask")
+@since(2, 10, lacking="a way to trace create_block_mask")
 def test_a_block_mask_is_made_without_the_whole_mask(device):
     documents = torch.arange(1000, device=device) // 300
 
