@@ -99,6 +99,8 @@ def own_graphs(request):
     import firesteel
 
     firesteel.reset()
+    # Before torch 2.8, a reset does not forget that another backend has passed over this code.
+    torch._dynamo.eval_frame.reset_code(torch.nn.Sequential.forward.__code__)
     with torch.compiler.config.patch(cache_key_tag=request.node.nodeid):
         yield
 

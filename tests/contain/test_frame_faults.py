@@ -126,7 +126,7 @@ def test_gather_into_a_buffer_at_changing_sizes(compile):
     return [pick(torch.randn(6, 3), torch.randint(6, b.shape), b) for b in buffers], buffers
 
 
-@matches_eager(faults=between((2, 7), None, "capture"))
+@matches_eager(faults=between((2, 8), None, "capture"))
 def test_range_between_two_tensor_elements(compile):
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
         between = compile(lambda ends: torch.arange(ends[0], ends[1]) + 1)

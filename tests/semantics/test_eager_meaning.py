@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.capture import aot
+from firesteel.compat.releases import RELEASE
 from firesteel.ir.origin import CompilerError
 from tests import planting
 from tests.marks import since
@@ -237,7 +238,7 @@ def test_loss_does_not_keep_its_batch_after_backward():
     assert watcher() is None and loss.grad_fn is not None
 
 
-@matches_eager(rules=["unused_draw"], needs=["unused_draw"])
+@matches_eager(rules=["unused_draw"], needs=["unused_draw"] * (RELEASE != (2, 7)))
 def test_unused_draw_still_moves_the_generator(compile):
     def noisy(x):
         torch.rand(3).sin()

@@ -1,12 +1,12 @@
 """What older releases of torch get wrong. Newer ones must get it right by themselves."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 import torch
 import transformers
 from torch import nn
 
-from tests.programs import compare, matches_eager
+from tests.programs import compare, matches_eager, until
 
 
 @matches_eager(needs=["raise_for_missing_name"])
@@ -57,3 +57,8 @@ def test_a_lora_that_has_taken_over_a_layers_forward_is_in_its_graph(compile):
 @matches_eager(needs=["divide_in_floats"])
 def test_a_quotient_of_integers_with_symbolic_sizes_is_a_float(compile):
     return compile(lambda counts: counts / (counts + 2), dynamic=True)(torch.arange(5))
+
+
+@matches_eager(rules=until((2, 7), "container_method"), needs=["at_lazy_objects"])
+def test_a_new_defaultdict_is_returned_as_one(compile):
+    return type(compile(lambda x: (x + 1, defaultdict(list)))(torch.ones(2))[1])

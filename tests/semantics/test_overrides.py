@@ -60,7 +60,7 @@ def test_mode_around_ops_that_run_eagerly(compile):
         return compiled(whole, part)
 
 
-@since(2, 7, lacking="a way to trace any subclass")
+@since(2, 8, lacking="a way to trace any subclass")
 @pytest.mark.parametrize("trains", [False, True])
 def test_subclass_in_forward_and_backward(trains):
     def program(compile):

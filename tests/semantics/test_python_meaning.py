@@ -219,7 +219,7 @@ def test_a_set_pops_pythons_element_and_a_deques_copy_is_bounded(compile):
 
 @matches_eager(
     rules=["escaping_generator"],
-    needs=[*between((2, 9), None, "at_escaping_generators"), "at_lazy_objects"],
+    needs=[*between((2, 9), None, "at_escaping_generators"), *until((2, 6), "at_lazy_objects")],
 )
 def test_a_generator_that_is_returned_has_not_run_yet(compile):
     def doublings(x):

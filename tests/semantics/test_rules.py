@@ -113,4 +113,4 @@ def test_a_draw_that_only_gives_a_shape_still_moves_the_generator(shaped):
     def program(compile):
         return compile(step, dynamic=True)(torch.ones(4, 1))
 
-    compare(program, rules=["unused_draw"], needs=["unused_draw"])
+    compare(program, rules=["unused_draw"], needs=["unused_draw"] * (RELEASE != (2, 7)))

@@ -15,6 +15,7 @@ from torch._dynamo.variables.builder import VariableBuilder
 from firesteel.capture.nodes import is_in_torch
 from firesteel.compat.dynamo import source_name
 from firesteel.compat.patching import Original
+from firesteel.compat.releases import RELEASE
 from firesteel.reporting.journal import Journal
 from firesteel.semantics.graph_breaks import break_graph
 from firesteel.semantics.outside_objects import guard_order_of, is_guardable
@@ -104,7 +105,8 @@ def at_lazy_objects(journal: Journal, original: Original, tx: Any, called: Any, 
         known.get("fn"), "__code__", None
     )
     is_generator = isinstance(code, CodeType) and code.co_flags & inspect.CO_GENERATOR
-    if is_generator and code.co_name != "<genexpr>" and not is_in_torch(code.co_filename):
+    is_run_ahead = RELEASE < (2, 7) and is_generator and code.co_name != "<genexpr>"
+    if is_run_ahead and not is_in_torch(code.co_filename):
         break_graph(journal, EagerRule.ESCAPING_GENERATOR, code.co_name)
     if known.get("value") is defaultdict and not is_in_torch(tx.f_code.co_filename):
         break_graph(journal, EagerRule.CONTAINER_METHOD, defaultdict)
