@@ -83,13 +83,13 @@ def test_writes_draws_and_side_effects_happen_once(compile):
 @matches_eager(rules=["no_memory"])
 def test_only_the_frame_after_a_break_is_run_again(compile):
     def step(x, is_short):
-        log.append("begun")
+        beginnings.add_(1)
         x = attend(x, torch.tensor(False))
         torch._dynamo.graph_break()
         return attend(x, is_short) + 1
 
-    log = []
-    return [compile(step)(torch.ones(3), each) for each in (ENOUGH, SHORT)], log
+    beginnings = torch.zeros(())
+    return [compile(step)(torch.ones(3), each) for each in (ENOUGH, SHORT)], beginnings
 
 
 @matches_eager(rules=["no_memory"])

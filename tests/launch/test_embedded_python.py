@@ -22,12 +22,14 @@ IS_HOOKED = (
 def embed(tmp_path):
     def embed(*more_lines):
         python = Path(shutil.copy(os.path.realpath(sys.executable), tmp_path / "python"))
-        packages = tmp_path / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
-        packages.parent.mkdir(parents=True)
-        packages.symlink_to(sysconfig.get_path("purelib"))
-        library = sysconfig.get_path("stdlib")
-        lines = [library, f"{library}/lib-dynload", str(packages), *more_lines]
+        library, packages = map(sysconfig.get_path, ("stdlib", "purelib"))
+        lines = [library, f"{library}/lib-dynload", packages, *more_lines]
         python.with_name("python._pth").write_text("\n".join(lines))
+        where = [python, "-c", "import site; print(site.getsitepackages()[0])"]
+        own = Path(subprocess.check_output(where, text=True).strip())
+        assert own.is_relative_to(tmp_path)
+        own.parent.mkdir(parents=True)
+        own.symlink_to(packages)
         return python
 
     return embed

@@ -232,8 +232,7 @@ def test_a_block_that_writes_to_its_input():
         x += self.mix(x * 2)
         return x
 
-    reason = "writes to a tensor"
-    reuses(lambda compile: inferred(compile(Stack(Adding)), sample()), [DEPTH - 1], reason)
+    reuses(lambda compile: inferred(compile(Stack(Adding)), sample()), [DEPTH - 1])
     reuses(training(Adding), [], again="history")
 
 
