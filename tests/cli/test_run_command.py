@@ -13,6 +13,7 @@ from firesteel.cli.run import run
 
 RUN = [sys.executable, "-m", "firesteel", "run"]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+not_embedded = pytest.mark.skipif(sys.flags.ignore_environment, reason="it has a fixed path")
 
 
 @pytest.fixture
@@ -29,7 +30,9 @@ def run_script(tmp_path):
     return run_script
 
 
-@pytest.mark.parametrize("options", [(), ("-m",), ("--report", "r.html")])
+@pytest.mark.parametrize(
+    "options", [(), pytest.param(("-m",), marks=not_embedded), ("--report", "r.html")]
+)
 def test_arguments_and_status_pass_through_and_torch_stays_unimported(run_script, options):
     arguments = ["--strict", "-m", "two words", "--", "--help", "*.py", "50%%", "%PATH%", "~"]
     source = "import sys; print(__name__, 'torch' in sys.modules, sys.argv[1:]); sys.exit(7)"
@@ -37,7 +40,7 @@ def test_arguments_and_status_pass_through_and_torch_stays_unimported(run_script
     assert (done.returncode, done.stdout) == (7, f"__main__ False {arguments}\n")
 
 
-@pytest.mark.skipif(sys.flags.ignore_environment, reason="this Python has no use for PYTHONPATH")
+@not_embedded
 def test_the_users_own_sitecustomize_still_runs(run_script, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("print('theirs')")
@@ -141,7 +144,8 @@ def test_a_child_process_gets_the_chosen_backend_with_containment(run_script, tm
         "    return module\n"
     )
     (tmp_path / "rank.py").write_text(
-        "import torch\n"
+        "import sys, torch\n"
+        "sys.path.append('.')\n"  # An embedded Python does not look beside its script.
         "f = torch.compile(lambda x: (x * 0).cos() + 1, mode='max-autotune')\n"
         "print(f(torch.ones(1)).item())\n"
     )
@@ -149,7 +153,7 @@ def test_a_child_process_gets_the_chosen_backend_with_containment(run_script, tm
     done = run_script(launcher, "--backend", "picky:backend", "--report", "r.json")
     assert (done.returncode, done.stdout) == (0, "2.0\n"), done.stderr
     [fallback] = json.loads((tmp_path / "r.json").read_text())["fallbacks"]
-    assert (fallback["op"], fallback["line"]) == ("cos", 2)
+    assert (fallback["op"], fallback["line"]) == ("cos", 3)
     assert "no cosines" in fallback["error"]
 
 

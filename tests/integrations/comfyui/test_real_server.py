@@ -28,7 +28,7 @@ TEXT_FOR_A_NODE = b"\0\0\0\3"
 
 @pytest.fixture
 def server(tmp_path):
-    for name, folder in [("firesteel", "../../../integrations/comfyui"), ("tiny", "tiny_flux")]:
+    for name, folder in [("ours", "../../../integrations/comfyui"), ("tiny", "tiny_flux")]:
         shutil.copytree(HERE / folder, tmp_path / "custom_nodes" / name)
     (tmp_path / "models" / "loras").mkdir(parents=True)
     for name, (rank, layers) in LORAS.items():

@@ -20,6 +20,7 @@ from firesteel.targets.cuda.graphs import chores
 from firesteel.targets.cuda.launch import Launches
 from firesteel.targets.cuda.target import CudaTarget, chip_for, cuda_major
 from tests.lowered import GPU, gpu_programs
+from tests.marks import since
 from tests.models import zoo
 from tests.targets.cuda.programs import PROGRAMS
 
@@ -86,6 +87,7 @@ def test_each_kind_of_kernel_builds_for_each_chip(arch, instruction):
     )
 
 
+@since(2, 7, lacking="a way to trace transformers' outputs without our corrections")
 def test_a_training_step_builds():
     model, loss_of = zoo.llama("cpu")
     model.bfloat16()
