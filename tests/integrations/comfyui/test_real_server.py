@@ -27,7 +27,8 @@ TEXT_FOR_A_NODE = b"\0\0\0\3"
 
 
 @pytest.fixture
-def server(tmp_path):
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("FIRESTEEL_CACHE_DIR", str(tmp_path / "cache"))
     for name, folder in [("ours", "../../../integrations/comfyui"), ("tiny", "tiny_flux")]:
         shutil.copytree(HERE / folder, tmp_path / "custom_nodes" / name)
     (tmp_path / "models" / "loras").mkdir(parents=True)
