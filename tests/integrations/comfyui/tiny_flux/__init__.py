@@ -73,6 +73,15 @@ def quantise(state, config):
             state[layer + "comfy_quant"] = torch.tensor(list(text), dtype=torch.uint8)
 
 
+def vae(width=32, multiples=(1, 1, 1, 1), depth=1):
+    shape = {"double_z": True, "z_channels": 16, "resolution": 32, "in_channels": 3, "out_ch": 3}
+    shape |= {"ch": width, "ch_mult": multiples, "num_res_blocks": depth, "attn_resolutions": []}
+    made = comfy.sd.VAE({}, config={"params": {"ddconfig": shape, "embed_dim": 16}})
+    seeded(made.first_stage_model)
+    made.latent_channels = 16
+    return made
+
+
 def node(results, is_output=False, **inputs):
     def register(function):
         required = {"required": {name: (kind,) for name, kind in inputs.items()}}
@@ -104,12 +113,7 @@ def keep_share(model, share):
 
 @node(("VAE",))
 def tiny_vae():
-    shape = {"double_z": True, "z_channels": 16, "resolution": 32, "in_channels": 3, "out_ch": 3}
-    shape |= {"ch": 32, "ch_mult": [1, 1, 1, 1], "num_res_blocks": 1, "attn_resolutions": []}
-    vae = comfy.sd.VAE({}, config={"params": {"ddconfig": shape, "embed_dim": 16}})
-    seeded(vae.first_stage_model)
-    vae.latent_channels = 16
-    return (vae,)
+    return (vae(),)
 
 
 @node(("CONDITIONING",))
