@@ -55,7 +55,7 @@ def _rows() -> list[list[str]]:
     import comfy.sample
     import tiny_flux
     import torch
-    from comfy_extras.nodes_torch_compile import TorchCompileModel
+    from comfy_api.torch_helpers import set_torch_compile_wrapper
 
     from integrations.comfyui.nodes import CompileModel, CompileVae
 
@@ -65,9 +65,12 @@ def _rows() -> list[list[str]]:
     model = comfy.model_patcher.ModelPatcher(flux, device, memory.unet_offload_device())
     models = {
         "eager": model,
-        "inductor": TorchCompileModel.execute(model, "inductor").result[0],
+        "inductor": model.clone(),
         "firesteel": CompileModel().compile(model)[0],
     }
+    # As ComfyUI's own node does, whose module needs all of the server's packages.
+    options = {"guard_filter_fn": lambda gs: ["transformer_options" not in g.name for g in gs]}
+    set_torch_compile_wrapper(model=models["inductor"], backend="inductor", options=options)
     text = [[torch.randn(1, 256, tiny_flux.TEXT_WIDTH), {"pooled_output": torch.randn(1, 16)}]]
     latents = [torch.randn(1, 16, *(s // (64 if is_tiny else 8) for s in size)) for size in SIZES]
 
