@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from firesteel.compat.releases import RELEASE
 from tests.marks import since
 from tests.programs import compare, switched_off
 
@@ -82,11 +83,26 @@ def seeing(function, mode=torch.no_grad):
     [
         lambda layer, x: layer(x).sin() * (2 if layer.weight.requires_grad else 3),
         lambda layer, x: layer(x).sin() * (2 if layer.weight.t().requires_grad else 3),
-        lambda layer, x: (layer.weight.requires_grad_(False), torch.sin(layer(x)))[1],
     ],
 )
 def test_a_weight_that_is_asked_is_guarded(ask):
     compare(seeing(ask), needs=["pin_if_asked"])
+
+
+def test_a_weight_that_is_frozen_by_a_call_is_guarded():
+    def freeze(layer, x):
+        layer.weight.requires_grad_(False)
+        return layer(x).sin()
+
+    compare(seeing(freeze), needs=["pin_if_set" if RELEASE >= (2, 14) else "pin_if_asked"])
+
+
+def test_a_weight_that_is_frozen_by_assignment_is_guarded():
+    def freeze(layer, x):
+        layer.weight.requires_grad = False
+        return layer(x).sin()
+
+    compare(seeing(freeze))
 
 
 def test_a_weight_that_is_used_with_gradients_after_all_is_guarded():

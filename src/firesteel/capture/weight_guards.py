@@ -52,6 +52,14 @@ def pin_if_asked(original: Original, tensor: Any, *args: Any, **more: Any) -> An
     return original(tensor, *args, **more)
 
 
+def pin_if_set(
+    call_method: Original, tensor: Any, tx: Any, name: str, *args: Any, **more: Any
+) -> Any:
+    if name == "requires_grad_":
+        return pin_if_asked(call_method, tensor, tx, name, *args, **more)
+    return call_method(tensor, tx, name, *args, **more)
+
+
 def pin_if_trained(module: GraphModule) -> None:
     if _has_loose_weights() and _may_record_gradients(module, torch.is_grad_enabled()):
         _pin(placeholders_of(module.graph))
