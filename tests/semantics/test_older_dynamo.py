@@ -1,6 +1,9 @@
 """What older releases of torch get wrong. Newer ones must get it right by themselves."""
 
+import subprocess
+import sys
 from collections import OrderedDict, defaultdict
+from pathlib import Path
 
 import torch
 import transformers
@@ -62,3 +65,28 @@ def test_a_quotient_of_integers_with_symbolic_sizes_is_a_float(compile):
 @matches_eager(rules=until((2, 7), "container_method"), needs=["at_lazy_objects"])
 def test_a_new_defaultdict_is_returned_as_one(compile):
     return type(compile(lambda x: (x + 1, defaultdict(list)))(torch.ones(2))[1])
+
+
+DRAWS_AFTER_A_CONTEXT_MANAGER = """
+import torch
+from tests.programs import compare
+
+class Quiet:
+    def __enter__(self): pass
+    def __exit__(self, *error): pass
+
+def step(x):
+    with Quiet():
+        return x.sin()
+
+def draws(compile):
+    return compile(step)(torch.randn(3)), torch.randn(3)
+
+compare(draws, needs=["import_no_test_tools"])
+"""
+
+
+def test_tracing_a_context_manager_seeds_nothing():
+    """In a process that has not imported torch's test tools yet."""
+    command = [sys.executable, "-c", DRAWS_AFTER_A_CONTEXT_MANAGER]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2])

@@ -99,6 +99,11 @@ def raise_for_missing_name(original: Original, module: Any, tx: Any, name: str) 
     return original(module, tx, name)
 
 
+def import_no_test_tools(original: Original, kind: type) -> bool:
+    """Only the context managers of test tools are forbidden."""
+    return kind.__module__.startswith(("_pytest.", "torch.testing.")) and original(kind)
+
+
 def at_lazy_objects(journal: Journal, original: Original, tx: Any, called: Any, *call: Any) -> Any:
     known = vars(called.realize())
     code: Any = getattr(known.get("code"), "value", None) or getattr(
