@@ -5,11 +5,12 @@ import sys
 from collections import OrderedDict, defaultdict
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from torch import nn
 
-from tests.programs import compare, matches_eager, until
+from tests.programs import between, compare, matches_eager, until
 
 
 @matches_eager(needs=["raise_for_missing_name"])
@@ -90,3 +91,16 @@ def test_tracing_a_context_manager_seeds_nothing():
     """In a process that has not imported torch's test tools yet."""
     command = [sys.executable, "-c", DRAWS_AFTER_A_CONTEXT_MANAGER]
     subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
+
+
+@pytest.mark.parametrize("empty", [torch.empty, torch.ops.aten.empty.out])
+def test_empty_resizes_its_out_argument(empty):
+    def refill(buffer):
+        empty((3, 5), out=buffer)
+        return buffer.fill_(2.0) + 1
+
+    def program(compile):
+        buffer = torch.empty(0)
+        return compile(refill)(buffer), buffer
+
+    compare(program, rules=between((2, 8), (2, 12), "resized_out"), needs=["at_empty_with_out"])

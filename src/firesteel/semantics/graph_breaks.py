@@ -114,6 +114,16 @@ def at_setters(journal: Journal, original: Original, function: Any, tx: Any, *ca
     return original(function, tx, *call)
 
 
+def at_empty_with_out(
+    journal: Journal, original: Original, function: Any, tx: Any, *call: Any
+) -> Any:
+    _, named = call
+    is_empty = getattr(function.value, "__name__", "").partition(".")[0] == "empty"
+    if is_empty and isinstance(named.get("out"), TensorVariable):
+        break_graph(journal, EagerRule.RESIZED_OUT, function.value)
+    return original(function, tx, *call)
+
+
 def at_backend_flags(journal: Journal, original: Original, *store: Any, **more: Any) -> Any:
     _effects, owner, name, *_ = store
     module: Any = getattr(owner, "value", None)

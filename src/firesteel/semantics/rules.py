@@ -41,6 +41,7 @@ class EagerRule(Enum):
     PYTHON_RANDOM = BREAK, "Python must draw its own random numbers"
     GLOBAL_SETTING = BREAK, "A setting of torch must change between the ops around it, and stay"
     LEGACY_CONSTRUCTOR = BREAK, "Traced, this constructor does not convert arrays and tensors"
+    RESIZED_OUT = BREAK, "Traced, this function does not resize its out= argument"
     CONTAINER_METHOD = BREAK, "Traced, this operation on a container does something else"
     CLASS_ATTRIBUTE = BREAK, "Instances and subclasses must see a class's new attribute"
     FUNCTION_ATTRIBUTE = BREAK, "Traced, an inner function does not have this attribute"
