@@ -142,7 +142,7 @@ PATCHES = (
           "the graph.", until=(2, 7)),
     Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_forward",
           f"{_VARIABLES}UnspecializedNNModuleVariable.call_function{_CALL}",
-          "The same, for a module's forward.", until=(2, 8)),
+          "A module's forward that is replaced on its class is not noticed.", until=(2, 8)),
     Patch(Scope.CAPTURE, "semantics.older_dynamo:guard_tensors_in_dicts",
           "torch._dynamo.guards:GuardBuilder.get_guard_manager_from_source(self, source)",
           "A weight whose .data is replaced is still taken to have its old type and layout.",
