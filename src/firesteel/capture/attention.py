@@ -90,7 +90,7 @@ def _is_taken(query: Tensor, value: Tensor, dtype: torch.dtype, others: Sequence
     if query.device.type not in TARGETS or any(each.device != query.device for each in tensors):
         return False
     heads, queries, keys = map(hint_of, (query.shape[:-2].numel(), query.size(-2), value.size(-2)))
-    shape = kernels.Shape(1, heads, queries, widths[0], 1, heads, keys, widths[1])
+    shape = kernels.AttentionShape(1, heads, queries, widths[0], 1, heads, keys, widths[1])
     device = TARGETS[query.device.type].describe(str(query.device))
     if name not in DType.__members__ or kernels.obstacle(device, DType[name], shape):
         return False

@@ -36,7 +36,7 @@ from firesteel.ir.index import (
     symbols_of,
     total,
 )
-from firesteel.ir.program import Formula, Source
+from firesteel.ir.program import SizeFormula, Source
 
 Size = int | torch.SymInt
 
@@ -51,7 +51,7 @@ class Definition:
     """How the host gets a symbol's value from those of others."""
 
     name: str
-    function: Formula | Source
+    function: SizeFormula | Source
     variables: tuple[str, ...]
 
 
@@ -139,7 +139,7 @@ class SizeReader:
 
     def _derive(self, index: Poly) -> Poly:
         if index not in self._derived:
-            name = self._define(Formula(index), [repr(each) for each in symbols_of([index])])
+            name = self._define(SizeFormula(index), [repr(each) for each in symbols_of([index])])
             self._derived[index] = stand_in(name, index)
         return self._derived[index]
 
@@ -149,7 +149,7 @@ class SizeReader:
         name = self._define(source, [free.name for free in expression.free_symbols])
         return self._symbol(name, expression)
 
-    def _define(self, function: Formula | Source, variables: list[str]) -> str:
+    def _define(self, function: SizeFormula | Source, variables: list[str]) -> str:
         name = f"derived{len(self.formulas)}"
         self.formulas.append(Definition(name, function, tuple(sorted(variables))))
         return name

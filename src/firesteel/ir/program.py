@@ -183,7 +183,7 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Formula:
+class SizeFormula:
     """Gets a symbol from other symbols."""
 
     value: Index
@@ -201,7 +201,7 @@ class Source:
     text: str
 
 
-Arithmetic = Measure | Formula | Source
+Arithmetic = Measure | SizeFormula | Source
 
 
 @dataclass(frozen=True, eq=False)

@@ -27,7 +27,6 @@ from firesteel.ir.scalar import Expr, holds, rewrite, value_of
 from firesteel.lowering.builder import Builder, Unsupported
 
 # Takes an expression for each input that is a hole, and a view or a size for each other one.
-Formula = Callable[..., Expr]
 
 _FITS = "{0} >= 0 or torch._check_index(False, lambda: 'a captured tensor is too short')"
 _LARGEST_FACTOR = 1 << 20  # Far from overflow, an index and a tensor of integers agree.

@@ -21,8 +21,8 @@ Argument = tuple[Value | Index, int]  # a base, and an offset from it in bytes
 
 
 def chain_launches(
-    program: HostProgram, kernels: Sequence[target.Launch], targets: Mapping[str, Target]
-) -> tuple[HostProgram, list[target.Launch]]:
+    program: HostProgram, kernels: Sequence[target.LoadedKernel], targets: Mapping[str, Target]
+) -> tuple[HostProgram, list[target.LoadedKernel]]:
     """The new program and its kernels, among which are the chains."""
 
     def chained_on(step: Work) -> str | None:

@@ -18,7 +18,7 @@ from firesteel.ir.origin import Origin
 from firesteel.ir.printer import origin_lines
 from firesteel.ir.program import Source, leaves
 from firesteel.targets import tensors
-from firesteel.targets.target import Allocate, Launch, Run
+from firesteel.targets.target import Allocate, LoadedKernel, Run
 
 aten = torch.ops.aten
 # Torch's own bindings parse their arguments quicker than the generic ones.
@@ -43,7 +43,7 @@ _HELPERS = {
 class Linker:
     """What the host programs of one plan call: its kernels by unit, and allocators by device."""
 
-    kernels: Sequence[Launch]
+    kernels: Sequence[LoadedKernel]
     allocators: Mapping[str, Allocate]
 
     def link(self, program: HostProgram, labels: Mapping[HostStep, str] | None = None) -> Run:

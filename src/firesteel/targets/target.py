@@ -12,9 +12,9 @@ from firesteel.settings import Settings
 from firesteel.targets.commands import Recorder
 
 # Takes a kernel's parameters (addresses for buffers) and then the values of its symbols.
-Launch = Callable[..., None]
+LoadedKernel = Callable[..., None]
 # A kernel of a chain. Each argument is the position of one of the chain's, and an offset to add.
-ChainedCall = tuple[Launch, Sequence[tuple[int, int]]]
+ChainedCall = tuple[LoadedKernel, Sequence[tuple[int, int]]]
 Allocate = Callable[[Sequence[int], Sequence[int], Any], Any]  # sizes, strides and torch's type
 # Takes a program's inputs in a list, which it empties so that each can be freed at its last use.
 Run = Callable[[list[Any]], Sequence[Any]]
@@ -56,15 +56,15 @@ class Target(Protocol):
     def emit(self, kernel: Kernel, name: str, is_batch: bool = False) -> Code:
         """A batch's launch takes any number of tuples, each with the arguments of one kernel."""
 
-    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
+    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> LoadedKernel:
         """The kernel's binary comes first, then its helpers'. `origin` is for native stacks."""
 
     def allocator(self) -> Allocate: ...
 
-    def can_chain(self, kernel: Launch) -> bool:
+    def can_chain(self, kernel: LoadedKernel) -> bool:
         return False
 
-    def chain(self, calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch:
+    def chain(self, calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> LoadedKernel:
         """One launch that runs several kernels in turn, without the host. The arguments at the
         positions in `tensors` are handles, whose storages it checks."""
         raise TypeError("this target chains no kernels")

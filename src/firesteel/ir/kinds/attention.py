@@ -38,7 +38,7 @@ from firesteel.ir.scalar import (
 
 
 @dataclass(frozen=True)
-class Blocking:
+class MaskBlocking:
     rows: int  # that have the same lists
     positions: int  # in a block that a list names
     last_rows_are_heaviest: bool  # as under a causal mask. It may choose an order of work.
@@ -51,7 +51,7 @@ class Blocks(NamedTuple):
     entry: Expr
 
 
-def listed(mask: Expr, partial: Blocks, full: Blocks, blocking: Blocking) -> Expr:
+def listed(mask: Expr, partial: Blocks, full: Blocks, blocking: MaskBlocking) -> Expr:
     """`mask` decides in a partial block. No block is named twice."""
     return structured("listed", DType.bool, mask, *partial, *full, attr=blocking)
 
@@ -115,7 +115,7 @@ class Attention(Structured):
         return self.find("listed")[0]
 
     @property
-    def blocking(self) -> Blocking:
+    def blocking(self) -> MaskBlocking:
         return self.listed.attr
 
     @property

@@ -15,12 +15,19 @@ from firesteel.ir.algebra import (
 )
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index, hint
-from firesteel.ir.kinds.attention import Blocking, Blocks
+from firesteel.ir.kinds.attention import Blocks, MaskBlocking
 from firesteel.ir.memory import View
 from firesteel.ir.scalar import Expr, apply, holds, rewrite, under, value_of, where
 from firesteel.lowering import cpu_products
 from firesteel.lowering.attention import kernels
-from firesteel.lowering.attention.kernels import Lists, Operands, Pair, Scoring, Shape, Softmax
+from firesteel.lowering.attention.kernels import (
+    AttentionShape,
+    Lists,
+    Operands,
+    Pair,
+    Scoring,
+    Softmax,
+)
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site
@@ -77,7 +84,7 @@ def _backward(
     return targets
 
 
-def _require_gain(site: Site, shape: Shape, dtype: DType, is_decoding: bool) -> None:
+def _require_gain(site: Site, shape: AttentionShape, dtype: DType, is_decoding: bool) -> None:
     products = hint(shape.batch * shape.heads * shape.queries * shape.keys * shape.width)
     is_large = products >= (
         cpu_products.SMALLEST_WEIGHT if is_decoding else cpu_products.FEWEST_PRODUCTS // 2
@@ -88,7 +95,7 @@ def _require_gain(site: Site, shape: Shape, dtype: DType, is_decoding: bool) -> 
 
 def _scoring(
     site: Site,
-    shape: Shape,
+    shape: AttentionShape,
     flags: Sequence[Any],
     bias: View | None,
     scale: Any,
@@ -114,11 +121,11 @@ def _causal_lists(positions: Index, is_by_key: bool) -> Lists:
         full = (count - through, through + visit) if is_by_key else (before, visit)
         return Blocks(value_of(through - before), value_of(own)), Blocks(*map(value_of, full))
 
-    return Lists(Blocking(CAUSAL_BLOCK, CAUSAL_BLOCK, not is_by_key), count, at)
+    return Lists(MaskBlocking(CAUSAL_BLOCK, CAUSAL_BLOCK, not is_by_key), count, at)
 
 
 def _as_products(
-    site: Site, shape: Shape, of: Operands, scoring: Scoring, results: kernels.Results
+    site: Site, shape: AttentionShape, of: Operands, scoring: Scoring, results: kernels.Results
 ) -> None:
     """The few scores are stored. Heads that share their keys are the rows of one product."""
     rows = shape.batch, shape.groups, shape.repeats, shape.queries

@@ -9,15 +9,15 @@ from typing import Any
 from firesteel.ir.algebra import ceil_divide, floor_divide, maximum, minimum
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Index
-from firesteel.ir.kinds.attention import Blocking, Blocks
+from firesteel.ir.kinds.attention import Blocks, MaskBlocking
 from firesteel.ir.memory import View
 from firesteel.ir.origin import Caution
 from firesteel.ir.scalar import TRUE, Expr, apply, cast, const, value_of, where
 from firesteel.lowering.attention import kernels
-from firesteel.lowering.attention.kernels import LOG2_E, Lists, Pair, Scoring, Shape
+from firesteel.lowering.attention.kernels import LOG2_E, AttentionShape, Lists, Pair, Scoring
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.graph import Layout, Node
-from firesteel.lowering.regions import Formula
+from firesteel.lowering.pointwise import Formula
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site, number
 
@@ -48,7 +48,7 @@ class _BlockMask:
 @dataclass(frozen=True)
 class _Call:
     site: Site
-    shape: Shape
+    shape: AttentionShape
     score_mod: Formula
     mask: _BlockMask
     scale: Any
@@ -87,7 +87,7 @@ class _Call:
             partial = Blocks(count, where(skips, partial.entry, value_of(visit)))
             return partial, Blocks(where(skips, full.count, 0), full.entry)
 
-        return Lists(Blocking(rows, positions, not is_by_key), longest, at)
+        return Lists(MaskBlocking(rows, positions, not is_by_key), longest, at)
 
     def are_finite(self, *tensors: View) -> View | None:
         """For each head of keys. In eager, an infinity or a NaN spoils even the rows that do not

@@ -9,7 +9,7 @@ from firesteel.ir.algebra import at_most, ceil_divide, exact_quotient, floor_div
 from firesteel.ir.device import Device
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, axis, coordinate, hint
-from firesteel.ir.kinds.attention import Attention, Blocking, Blocks, listed, mix, softmax_parts
+from firesteel.ir.kinds.attention import Attention, Blocks, MaskBlocking, listed, mix, softmax_parts
 from firesteel.ir.kinds.contraction import dot
 from firesteel.ir.memory import View
 from firesteel.ir.program import Store
@@ -20,7 +20,7 @@ from firesteel.lowering.space import Site, number, widen
 TYPES = (DType.bfloat16, DType.float16, DType.float32)
 WIDEST = 256  # features: a row's sums stay in registers
 MOST_QUERIES_IN_DECODING = 16
-DENSE = Blocking(rows=1 << 30, positions=64, last_rows_are_heaviest=False)
+DENSE = MaskBlocking(rows=1 << 30, positions=64, last_rows_are_heaviest=False)
 _CHECK_OF_SIZES = "{0} == {1} or torch._check(False, lambda: 'the sizes in attention differ')"
 LOG2_E = math.log2(math.e)
 
@@ -35,7 +35,7 @@ class Pair(NamedTuple):
 class Lists(NamedTuple):
     """Which blocks of positions a row visits."""
 
-    blocking: Blocking
+    blocking: MaskBlocking
     longest: Index
     at: Callable[[Pair, Index], tuple[Blocks, Blocks]]  # for a visit: the partial and the full
 
@@ -49,7 +49,7 @@ class Operands:
     value: Callable[[Sequence[Index]], Expr]
 
 
-class Shape(NamedTuple):
+class AttentionShape(NamedTuple):
     batch: Index
     heads: Index
     queries: Index
@@ -102,7 +102,7 @@ def is_decoding(queries: Index) -> bool:
     return isinstance(queries, int) and queries <= MOST_QUERIES_IN_DECODING
 
 
-def obstacle(device: Device, dtype: DType, shape: Shape) -> str | None:
+def obstacle(device: Device, dtype: DType, shape: AttentionShape) -> str | None:
     """Why no kernel can take it, if none can."""
     widths = shape.width, shape.value_width
     is_old = device.kind == "cuda" and DType.bfloat16 not in device.matrix_units
@@ -120,11 +120,11 @@ def obstacle(device: Device, dtype: DType, shape: Shape) -> str | None:
     return None
 
 
-def of_views(site: Site, query: View, key: View, value: View) -> tuple[Shape, Operands]:
+def of_views(site: Site, query: View, key: View, value: View) -> tuple[AttentionShape, Operands]:
     if not query.dtype is key.dtype is value.dtype:
         raise Unsupported("its queries, keys and values have different types")
     key_batch = 1 if key.sizes[0] == 1 else query.sizes[0]
-    shape = Shape(*query.sizes, key_batch, *key.sizes[1:3], value.sizes[3])  # type: ignore[call-arg]
+    shape = AttentionShape(*query.sizes, key_batch, *key.sizes[1:3], value.sizes[3])  # type: ignore[call-arg]
     require_equal(site, key.sizes, (*shape[4:7], shape.width))
     require_equal(site, value.sizes, shape[4:])
     if reason := obstacle(site.device, query.dtype, shape):
@@ -150,12 +150,12 @@ def bias_at(site: Site, bias: View, pair: Pair) -> Expr:
     return widen(site.load(bias, [0 if size == 1 else place for size, place in places]))
 
 
-def scale_of(shape: Shape, scale: Any) -> Expr:
+def scale_of(shape: AttentionShape, scale: Any) -> Expr:
     usual = apply("rsqrt", number(shape.width, DType.float32))
     return usual if scale is None else number(scale, DType.float32)
 
 
-def scaled_and_biased(site: Site, shape: Shape, scale: Any, bias: View | None) -> Scoring:
+def scaled_and_biased(site: Site, shape: AttentionShape, scale: Any, bias: View | None) -> Scoring:
     """That of `scaled_dot_product_attention`."""
     factor = scale_of(shape, scale)
     if bias is None:
@@ -177,7 +177,9 @@ def _dense(positions: Index) -> Lists:
 class _Kernel:
     """The axes of one kernel, and the pair that each of its points stands for."""
 
-    def __init__(self, site: Site, shape: Shape, scoring: Scoring, is_by_key: bool = False) -> None:
+    def __init__(
+        self, site: Site, shape: AttentionShape, scoring: Scoring, is_by_key: bool = False
+    ) -> None:
         self.site, self.scoring = site, scoring
         sharers = shape.repeats * (shape.batch if shape.key_batch == 1 else 1)
         by_query = shape.batch, shape.heads, shape.queries, 1, shape.keys
@@ -220,7 +222,9 @@ class _Kernel:
         )
 
 
-def forward(site: Site, shape: Shape, of: Operands, scoring: Scoring, results: Results) -> None:
+def forward(
+    site: Site, shape: AttentionShape, of: Operands, scoring: Scoring, results: Results
+) -> None:
     kernel = _Kernel(site, shape, scoring)
     query, key, value = kernel.operands(of)
     score = dot(query, key, kernel.features)
@@ -249,7 +253,7 @@ class Upstream:
 
 def backward(
     site: Site,
-    shape: Shape,
+    shape: AttentionShape,
     of: Operands,
     scorings: Sequence[Scoring],
     upstream: Upstream,

@@ -176,7 +176,7 @@ def _as_heads(x: View) -> View:
     return x if x.rank == 4 else _as_heads(x.unsqueeze(0))
 
 
-def pays(device: Device, shape: kernels.Shape, dtype: DType, trains: bool = False) -> bool:
+def pays(device: Device, shape: kernels.AttentionShape, dtype: DType, trains: bool = False) -> bool:
     """Whether the kernel is faster than the library's products, or saves much memory."""
     heads, queries, keys = map(hint, (shape.heads, shape.queries, shape.keys))
     if _are_large(heads * queries * keys):

@@ -24,7 +24,7 @@ _ITEMS_FOR_A_THREAD = 16
 
 
 @dataclass(frozen=True)
-class Shape:
+class ProductShape:
     batch: int
     rows: int
     columns: int
@@ -60,7 +60,7 @@ def _pieces(whole: int, piece: int) -> int:
     return max(-(-whole // piece), 1)
 
 
-def choose_blocking(shape: Shape, device: Device) -> Blocking:
+def choose_blocking(shape: ProductShape, device: Device) -> Blocking:
     options = [
         (tile, width, blocks)
         for tile in tiles_for(shape.columns, device.lanes)
@@ -82,11 +82,11 @@ def choose_blocking(shape: Shape, device: Device) -> Blocking:
     return Blocking(tile, width, rows, band, math.ceil(setup))
 
 
-def _widths(shape: Shape, strip: int) -> range:
+def _widths(shape: ProductShape, strip: int) -> range:
     return range(strip, max(min(shape.widest, shape.columns + strip - 1), strip) + 1, strip)
 
 
-def _block_counts(shape: Shape, device: Device, tile: Tile, width: int) -> list[int]:
+def _block_counts(shape: ProductShape, device: Device, tile: Tile, width: int) -> list[int]:
     """From the fewest whose sums fit the cache: those that fill another turn of the threads."""
     panels = max(shape.batch, 1) * _pieces(shape.columns, width)
     if shape.keeps_panel:  # A thread's items go through one panel's rows, and then the next's.
@@ -98,7 +98,7 @@ def _block_counts(shape: Shape, device: Device, tile: Tile, width: int) -> list[
     return sorted({fewest, *(count for count in counts if fewest < count <= most)})
 
 
-def _cycles(shape: Shape, device: Device, tile: Tile, width: int, blocks: int) -> float:
+def _cycles(shape: ProductShape, device: Device, tile: Tile, width: int, blocks: int) -> float:
     """Of the busiest thread, for one term of every sum."""
     tiles, vectors = _pieces(shape.rows, tile.height), _pieces(shape.columns, device.lanes)
     whole, rest = divmod(vectors, tile.vectors)

@@ -15,7 +15,7 @@ from firesteel.ir.scalar import CheckError
 from firesteel.targets.cpu import threads
 from firesteel.targets.cpu.link import Linked, link
 from firesteel.targets.cpu.runner import NO_MEMORY, NO_STORAGE, runner_name, table_of
-from firesteel.targets.target import ChainedCall, Launch
+from firesteel.targets.target import ChainedCall, LoadedKernel
 from firesteel.targets.tensors import FreedStorage
 
 # ctypes lets go of the GIL for the length of the call.
@@ -34,7 +34,7 @@ class Loaded:
     failures: Sequence[CheckError]
 
     @functools.cached_property
-    def alone(self) -> Launch:
+    def alone(self) -> LoadedKernel:
         return chain([(self, [(n, 0) for n in range(len(self.argument_format))])], {})
 
     def __call__(self, *arguments: float) -> None:
@@ -58,7 +58,7 @@ def _shared(name: str, binary: bytes) -> Linked:
     return link(binary, name, _imports())
 
 
-def chain(calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch:
+def chain(calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> LoadedKernel:
     kernels: list[Any] = [kernel for kernel, _ in calls]
     kinds = {
         base: kind

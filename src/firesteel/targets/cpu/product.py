@@ -17,7 +17,12 @@ from firesteel.ir.index import Atom, Index, Poly, axis, hint, points_in
 from firesteel.ir.kinds.contraction import PanelContraction, plain_load
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import TRUE, Expr, load, rewrite, values_in, walk
-from firesteel.targets.cpu.blocking import Shape, choose_blocking, deepest_panel, widest_panel
+from firesteel.targets.cpu.blocking import (
+    ProductShape,
+    choose_blocking,
+    deepest_panel,
+    widest_panel,
+)
 from firesteel.targets.cpu.blocks import (
     SPARE,
     Block,
@@ -84,7 +89,7 @@ class Product:
             rows = max(rows, _FEWEST_SYMBOLIC_ROWS)
         multiple = 1 if stride(kernel.stores[0].index, self.column) == 1 else lanes
         widest = widest_panel(self.device, depth)
-        shape = Shape(batch, rows, columns, widest, self.keeps_panel, not self.run, multiple)
+        shape = ProductShape(batch, rows, columns, widest, self.keeps_panel, not self.run, multiple)
         tile, width, height, self.band, setup = choose_blocking(shape, self.device)
         self.panels = Panels(self.column, width, tile, lanes)
         work = min(height, rows) * min(width, columns) * depth

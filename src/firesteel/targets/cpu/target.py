@@ -25,7 +25,7 @@ from firesteel.targets.target import (
     Build,
     ChainedCall,
     Code,
-    Launch,
+    LoadedKernel,
     Target,
     argument_format,
 )
@@ -67,7 +67,7 @@ class CpuTarget(Target):
         details = failures, tuple(module.shared), is_large or isinstance(kernel, Structured)
         return Code(name, str(module), BUILDER, self.chip, toolchain(), layout, details, helpers)
 
-    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
+    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> LoadedKernel:
         failures, names, takes_much_memory = code.details
         helpers = dict(zip(names, binaries[1:], strict=True))
         loaded = launch.load(code.name, binaries[0], helpers, code.argument_format, failures)
@@ -77,10 +77,10 @@ class CpuTarget(Target):
             _keep_freed_pages()
         return loaded
 
-    def can_chain(self, kernel: Launch) -> bool:
+    def can_chain(self, kernel: LoadedKernel) -> bool:
         return isinstance(kernel, launch.Loaded)
 
-    def chain(self, calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> Launch:
+    def chain(self, calls: Sequence[ChainedCall], tensors: Mapping[int, Buffer]) -> LoadedKernel:
         return launch.chain(calls, tensors)
 
 

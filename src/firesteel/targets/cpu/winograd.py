@@ -15,7 +15,7 @@ from firesteel.ir.index import Atom, Index, axis, hint, points_in, symbol
 from firesteel.ir.kinds.contraction import WinogradContraction
 from firesteel.ir.program import Store
 from firesteel.ir.scalar import Expr, load, rewrite, value_of
-from firesteel.targets.cpu.blocking import Shape, choose_blocking
+from firesteel.targets.cpu.blocking import ProductShape, choose_blocking
 from firesteel.targets.cpu.blocks import (
     SPARE,
     Block,
@@ -67,7 +67,7 @@ class Winograd:
         self.patches = [self.image, *halves]
         self.patch = axis(SPARE + 1, points_in(self.patches))  # They are shared out as one axis.
         count, columns = max(hint(self.patch.extent), 1), hint(column.extent)
-        shape = Shape(1, count, columns, WIDEST, keeps_panel=True, packs_rows=True)
+        shape = ProductShape(1, count, columns, WIDEST, keeps_panel=True, packs_rows=True)
         tile, width, rows, self.band, setup = choose_blocking(shape, device)
         self.panels = Panels(column, width, tile, self.lanes)
         self.sharing = Sharing({column: width, self.patch: rows}, 1, setup)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from firesteel.targets.cuda.driver import Function
 from firesteel.targets.cuda.emitter import LARGEST_SHORT_INDEX, Variant, Variants
-from firesteel.targets.target import Launch
+from firesteel.targets.target import LoadedKernel
 
 _REMEMBERED_SIZES = 256
 _NO_BLOCK = (1 << 63) - 1
@@ -31,7 +31,7 @@ class Launches:
         self._general = functools.cache(lambda: load(general()))
         self._general_blocks = lambda *sizes: counter()(*sizes)
 
-    def function(self) -> Launch:
+    def function(self) -> LoadedKernel:
         """It has this object's `starts`, for recording."""
         launch: Any = self._single() if self._variants.capacity is None else self._batch()
         launch.starts = self.starts
@@ -66,7 +66,7 @@ class Launches:
             if total:
                 yield Start(function, total, b"".join([table, *packed]).ljust(size, b"\0"), places)
 
-    def _batch(self) -> Launch:
+    def _batch(self) -> LoadedKernel:
         """It takes one tuple of arguments for each member."""
 
         def launch(*members: Any) -> None:
@@ -75,7 +75,7 @@ class Launches:
 
         return launch
 
-    def _single(self) -> Launch:
+    def _single(self) -> LoadedKernel:
         """Written out as source, because the host's time for a launch is mostly Python's."""
         names = [f"p{position}" for position in range(self._word_count)]
         sizes = ", ".join(names[len(names) - len(self._variants.symbols) :])

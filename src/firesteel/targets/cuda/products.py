@@ -41,7 +41,7 @@ RESIDENT_BLOCKS = 4
 
 
 @dataclass(frozen=True)
-class Shape:
+class BlockShape:
     uses_units: bool
     run: int  # weights
     lanes: int  # the threads of a warp that go along one column
@@ -55,7 +55,7 @@ class Shape:
         return WARP // self.lanes * self.tiles * WARPS // self.sharers
 
 
-def shape_of(part: VectorContraction, chip: Chip, loads_in_flight: int) -> Shape:
+def shape_of(part: VectorContraction, chip: Chip, loads_in_flight: int) -> BlockShape:
     (rows, columns, depth), dots = (hint(each.extent) for each in part.axes), len(part.dots)
     weight = max(part.weights, key=lambda buffer: buffer.typical_bytes, default=None)
     size = weight.dtype.size if weight else part.left.dtype.size
@@ -85,7 +85,7 @@ def shape_of(part: VectorContraction, chip: Chip, loads_in_flight: int) -> Shape
         wanted = power_above(FEWEST_BLOCKS * WARPS * tiles / columns)
         sharers = max(sharers, min(wanted, power_above(steps), WARPS))
     steps = -(-steps // sharers)
-    return Shape(uses_units, run, lanes, sharers, tiles, -(-steps // -(-steps // most)))
+    return BlockShape(uses_units, run, lanes, sharers, tiles, -(-steps // -(-steps // most)))
 
 
 def _mean_step(index: Index, along: Atom) -> float:
@@ -128,7 +128,7 @@ class _Step:
 
 
 class _Part:
-    def __init__(self, kernel: VectorContraction, shape: Shape, writer: Writer) -> None:
+    def __init__(self, kernel: VectorContraction, shape: BlockShape, writer: Writer) -> None:
         self.kernel, self.shape, self.writer, self.body = kernel, shape, writer, writer.body
         self.rows, self.columns, self.depth = (hint(each.extent) for each in kernel.axes)
         self.left, self.dtype = kernel.left, kernel.left.dtype

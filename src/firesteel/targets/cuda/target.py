@@ -22,7 +22,7 @@ from firesteel.targets.cuda.geometry import WARP
 from firesteel.targets.cuda.graphs.recorder import OLDEST_DRIVER, CudaRecorder
 from firesteel.targets.cuda.launch import Launches
 from firesteel.targets.cuda.nvrtc import BUILDER, Chip
-from firesteel.targets.target import Allocate, Build, Code, Launch, Target, argument_format
+from firesteel.targets.target import Allocate, Build, Code, LoadedKernel, Target, argument_format
 from firesteel.targets.tensors import cuda_allocator
 
 # The oldest chip with tensor cores for each type.
@@ -101,7 +101,7 @@ class CudaTarget(Target):
         variants, kinds = emit_kernel(kernel, name, self.chip, is_batch), argument_format(kernel)
         return Code(name, variants.quick.source, BUILDER, self.chip, toolchain(), kinds, variants)
 
-    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> Launch:
+    def load(self, code: Code, binaries: Sequence[bytes], origin: Origin | None) -> LoadedKernel:
         variants: Variants = code.details
 
         def function_of(variant: Variant) -> driver.Function:
@@ -120,7 +120,7 @@ class CudaTarget(Target):
         is_able = Feature.CUDA_GRAPHS.is_on and driver.version() >= OLDEST_DRIVER
         return CudaRecorder(self.device, self.chip, self._build_and_load) if is_able else None
 
-    def _build_and_load(self, kernel: Kernel, name: str, is_batch: bool) -> Launch:
+    def _build_and_load(self, kernel: Kernel, name: str, is_batch: bool) -> LoadedKernel:
         code = self.emit(kernel, name, is_batch)
         return self.load(code, [self.build(code)], None)
 

@@ -21,7 +21,7 @@ from firesteel.targets.cuda.graphs.sequence import LaunchSequence, drop_graphs
 from firesteel.targets.cuda.graphs.threads import other_threads_are_waiting
 from firesteel.targets.cuda.graphs.trial import passes_trial
 from firesteel.targets.cuda.nvrtc import Chip
-from firesteel.targets.target import Launch
+from firesteel.targets.target import LoadedKernel
 
 OLDEST_DRIVER = (12, 4)  # the first that tells the layout of a kernel's arguments
 _OLDEST_TO_OVERLAP = 90
@@ -37,11 +37,11 @@ class _Templates(dict[Hashable, Template | None]):
 
 class CudaRecorder:
     def __init__(
-        self, device: torch.device, chip: Chip, load: Callable[[Kernel, str, bool], Launch]
+        self, device: torch.device, chip: Chip, load: Callable[[Kernel, str, bool], LoadedKernel]
     ) -> None:
         """`load` builds a kernel with a name, as a batch or not."""
         self._device, self._chip, self._load = device, chip, load
-        self._chores: dict[str, Launch] = {}
+        self._chores: dict[str, LoadedKernel] = {}
         self._local = threading.local()
         self._pool = pool.default_pool(device.index) if allocations.is_asynchronous() else None
 
@@ -123,7 +123,7 @@ class CudaRecorder:
     def stores(self, words: Sequence[tuple[Late, Late]]) -> list[Command]:
         return self.commands(self._chore("store", chores.store_kernel), words)
 
-    def _chore(self, name: str, make: Callable[..., Kernel], *more: int) -> Launch:
+    def _chore(self, name: str, make: Callable[..., Kernel], *more: int) -> LoadedKernel:
         if name not in self._chores:
             kernel = make(str(self._device), *more)
             self._chores[name] = self._load(kernel, f"firesteel_{name}", not kernel.outer)
