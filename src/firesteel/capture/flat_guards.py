@@ -6,18 +6,17 @@ the next call then waits for memory at every node: milliseconds, for a model tha
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from traceback import walk_tb
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch._dynamo import source as sources
 from torch._dynamo.guards import GuardBuilder
 from torch._guards import Guard, Source
-from torch.nn import Module, Parameter
+from torch.nn import Parameter
 
-from firesteel.capture.weight_checks import Weights, has_fixed_layout
+from firesteel.capture.guard_code import Reached, checker_of, is_plain_module
+from firesteel.capture.weight_checks import has_fixed_layout
 from firesteel.capture.weight_guards import WEIGHT_MATCH
 from firesteel.compat.dynamo import add_guard
 from firesteel.compat.patching import Original
@@ -46,7 +45,7 @@ def create_guards(builder: Any, guards: Iterable[Guard], top: str | None = None)
     for source, root in paths.roots:
         text = f"the modules and weights of {source.name} are as they were"
         manager = builder.get_guard_manager_from_source(source)
-        add_guard(manager.add_lambda_guard, _checker(root), text)
+        add_guard(manager.add_lambda_guard, checker_of(root), text)
 
 
 def _is_needless(guard: Guard) -> bool:
@@ -55,37 +54,12 @@ def _is_needless(guard: Guard) -> bool:
     return is_on_hooks and guard.name.endswith("_with_kwargs")
 
 
-@dataclass
-class _Place:
-    """An object at the end of a path."""
-
-    name: str
-    value: Any
-    root: str
-    tests: dict[tuple[str, str], None] = field(default_factory=dict)  # text before and after it
-    steps: dict[str, "_Place"] = field(default_factory=dict)
-    is_weight: bool = False
-    is_loose: bool = False  # a weight whose `requires_grad` does not matter
-    shares_with: str | None = None  # the first of some places that hold one object
-
-    def step(self, text: str, name: str, value: Any) -> "_Place":
-        return self.steps.get(text) or self.steps.setdefault(text, _Place(name, value, self.root))
-
-    @property
-    def attributes(self) -> "_Place":
-        """To read them from here saves a call of `Module.__getattr__`'s hook for each."""
-        return self.step(".__dict__", f"{self.name}.__dict__", vars(self.value))
-
-    def require(self, before: str, after: str = "") -> None:
-        self.tests[before, after] = None
-
-
 class _Paths:
     def __init__(self, builder: Any, top: str | None) -> None:
         self._builder, self._top = builder, top
-        self._places: dict[str, _Place | None] = {}
+        self._places: dict[str, Reached | None] = {}
         self._weights: set[int] = set()
-        self.roots: list[tuple[Source, _Place]] = []
+        self.roots: list[tuple[Source, Reached]] = []
 
     def take(self, guard: Guard) -> bool:
         """Whether the guard is plain, and has been added to the tests of its place."""
@@ -95,7 +69,7 @@ class _Paths:
         place = self._place_of(guard.originating_source)
         return place is not None and _KINDS[kind](self, place, guard, given)
 
-    def _place_of(self, source: Any) -> _Place | None:
+    def _place_of(self, source: Any) -> Reached | None:
         while type(source) in _SAME_OBJECT:
             source = source.base
         if source.name not in self._places:
@@ -108,14 +82,14 @@ class _Paths:
                     self._places[source.name] = None
         return self._places[source.name]
 
-    def _step_to(self, source: Any) -> _Place | None:
+    def _step_to(self, source: Any) -> Reached | None:
         if type(source) not in _ATTRIBUTES + _ITEMS or source.name == self._top:
             return None
         if not (base := self._place_of(source.base)):
             return None
         if type(source) in _ITEMS:
             holder, key = base, source.index
-        elif not _is_module(base.value):
+        elif not is_plain_module(base.value):
             return None
         elif source.member == "__dict__":
             return base.attributes
@@ -125,15 +99,15 @@ class _Paths:
             return holder.step(f"[{key!r}]", source.name, holder.value[key])
         return None
 
-    def _root_at(self, source: Source) -> _Place | None:
-        if not _is_module(value := self._builder.get(source)):
+    def _root_at(self, source: Source) -> Reached | None:
+        if not is_plain_module(value := self._builder.get(source)):
             return None
-        self.roots.append((source, root := _Place(source.name, value, source.name)))
+        self.roots.append((source, root := Reached(source.name, value, source.name)))
         return root
 
     # Each of the rest stands for some kinds of guard, and says whether it has taken this one.
 
-    def _type(self, place: _Place, *_: Any) -> bool:
+    def _type(self, place: Reached, *_: Any) -> bool:
         if (kind := type(place.value)) in _BUILT_IN:
             name = "type(None)" if place.value is None else kind.__name__
             place.require("type(", f") is {name}")
@@ -144,7 +118,7 @@ class _Paths:
             place.require("id(type(", f")) == {address}")
         return True
 
-    def _constant(self, place: _Place, *_: Any) -> bool:
+    def _constant(self, place: Reached, *_: Any) -> bool:
         if place.value is None or type(place.value) is bool:
             place.require("", f" is {place.value}")
             return True
@@ -153,38 +127,38 @@ class _Paths:
             place.require("", f" == {place.value!r}")
         return is_literal
 
-    def _length(self, place: _Place, *_: Any) -> bool:
+    def _length(self, place: Reached, *_: Any) -> bool:
         if is_plain := type(place.value) in (tuple, list, *_DICTS):
             self._type(place)
             place.require("len(", f") == {len(place.value)}")
         return is_plain
 
-    def _no_hooks(self, place: _Place, *_: Any) -> bool:
+    def _no_hooks(self, place: Reached, *_: Any) -> bool:
         is_wanted = not torch._dynamo.config.skip_nnmodule_hook_guards
         if is_plain := is_wanted and type(place.value) in _DICTS and not place.value:
             place.require("not ")
         return is_plain
 
-    def _no_attribute(self, place: _Place, _: Guard, given: dict[str, Any]) -> bool:
-        if is_plain := _is_module(place.value) and type(given.get("attr")) is str:
+    def _no_attribute(self, place: Reached, _: Guard, given: dict[str, Any]) -> bool:
+        if is_plain := is_plain_module(place.value) and type(given.get("attr")) is str:
             place.attributes.require(f"{given['attr']!r} not in ")
         return is_plain
 
-    def _key(self, place: _Place, guard: Guard, given: dict[str, Any]) -> bool:
+    def _key(self, place: Reached, guard: Guard, given: dict[str, Any]) -> bool:
         if is_plain := type(place.value) in _DICTS and type(given.get("key")) is str:
             is_absent = given.get("invert", guard.create_fn_name() == "DICT_NOT_CONTAINS")
             self._type(place)
             place.require(f"{given['key']!r} {'not in' if is_absent else 'in'} ")
         return is_plain
 
-    def _shared(self, place: _Place, _: Guard, given: dict[str, Any]) -> bool:
+    def _shared(self, place: Reached, _: Guard, given: dict[str, Any]) -> bool:
         first = self._place_of(given["source_b"])
         if not first or first.root != place.root or place.shares_with:
             return False
         place.shares_with = first.shares_with = first.shares_with or first.name
         return True
 
-    def _weight(self, place: _Place, guard: Guard, _: Any) -> bool:
+    def _weight(self, place: Reached, guard: Guard, _: Any) -> bool:
         """One of fixed sizes, which Dynamo would not compare with the other tensors."""
         source, tensor = guard.originating_source, place.value
         is_buffer = sources.is_from_unspecialized_builtin_nn_module_source(source)
@@ -209,81 +183,7 @@ _KINDS: dict[str, Callable[..., bool]] = {
 }
 
 
-def _is_module(value: Any) -> bool:
-    kind = type(value)
-    return issubclass(kind, Module) and kind.__getattribute__ is object.__getattribute__
-
-
 def _is_literal(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_literal, value))
     return type(value) in (int, str) or (type(value) is float and math.isfinite(value))
-
-
-class _Line(NamedTuple):
-    code: str
-    path: str  # from its function's module
-    before: str = ""
-    after: str = " exists"
-
-
-class _Walk:
-    """A function for each module. Equal ones are shared, which leaves little to compile."""
-
-    def __init__(self, root: _Place) -> None:
-        self.weights: list[_Place] = []
-        self.functions: dict[tuple[_Line, ...], str] = {}
-        self.first = self._function(root)
-
-    def _function(self, module: _Place) -> str:
-        lines = tuple(self._lines(module, module.name, "module", 0))
-        return self.functions.setdefault(lines, f"walk{len(self.functions)}")
-
-    def _lines(self, place: _Place, module: str, code: str, depth: int) -> Iterator[_Line]:
-        path = place.name.removeprefix(module)
-        if depth and place.steps and _is_module(place.value):
-            yield _Line(f"{self._function(place)}({code}, found, met)", path)
-            return
-        uses = len(place.tests) + len(place.steps) + place.is_weight
-        if depth and (place.shares_with or uses > 1):
-            yield _Line(f"v{depth} = {code}", path)
-            code = f"v{depth}"
-        for before, after in place.tests:
-            yield _Line(f"if not ({before}{code}{after}): raise Exception", path, before, after)
-        if first := place.shares_with:
-            test = f"met.setdefault({first!r}, {code}) is not {code}"
-            yield _Line(f"if {test}: raise Exception", path, "", " is still shared")
-        if place.is_weight:
-            self.weights.append(place)
-            yield _Line(f"found.append({code})", path)
-        for step, further in place.steps.items():
-            yield from self._lines(further, module, code + step, depth + 1)
-
-
-def _checker(root: _Place) -> Callable[[Any], bool]:
-    """It holds nothing of the model. At a failure it raises the reason, which Dynamo reports."""
-    walk, scope, start = _Walk(root), dict[str, Any](), root.name
-    functions = {name: lines for lines, name in walk.functions.items()}
-    for name, lines in functions.items():
-        text = "\n ".join(
-            [f"def {name}(module, found, met):", *(line.code for line in lines), "pass"]
-        )
-        exec(compile(text, "<firesteel guards>", "exec"), scope)
-    first, names = scope[walk.first], [place.name for place in walk.weights]
-    tensors, are_loose = [e.value for e in walk.weights], [e.is_loose for e in walk.weights]
-    weights = Weights(tensors, are_loose, names)
-
-    def check(module: Any) -> bool:
-        found: list[Any] = []
-        try:
-            first(module, found, {})
-        except Exception as error:
-            frames = (
-                (at.f_code.co_name, at.f_globals, n) for at, n in walk_tb(error.__traceback__)
-            )
-            lines = [functions[name][n - 2] for name, home, n in frames if home is scope]
-            path = start + "".join(line.path for line in lines)
-            raise ValueError(lines[-1].before + path + lines[-1].after) from None
-        return weights.check(*found)
-
-    return check
