@@ -4,7 +4,7 @@ import pytest
 
 from firesteel.compare.figures import Figures, figures_of, in_steady_seconds
 from firesteel.compare.observations import Call, Function, Profile
-from firesteel.reporting.records import Spent, Work
+from firesteel.reporting.measured import Spent, Work
 
 F = Function("f", "a.py", 1)
 

@@ -2,16 +2,9 @@ import re
 from html.parser import HTMLParser
 
 from firesteel.reporting.advice import advice_for
+from firesteel.reporting.measured import Measured, Spent, Work
 from firesteel.reporting.page import render_page
-from firesteel.reporting.records import (
-    EagerByDesign,
-    Fallback,
-    Measured,
-    Recompile,
-    Records,
-    Spent,
-    Work,
-)
+from firesteel.reporting.records import EagerByDesign, Fallback, Recompile, Records
 
 
 class Page(HTMLParser):

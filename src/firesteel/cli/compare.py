@@ -25,7 +25,8 @@ from firesteel.compare.screen import function_lines, screen
 from firesteel.diagnose.terminal import encodable, without_codes
 from firesteel.launch.adapt import Adaptation
 from firesteel.launch.runs import Input, run_until_stopped
-from firesteel.reporting.records import Measured, Records
+from firesteel.reporting.measured import Measured
+from firesteel.reporting.records import Records
 from firesteel.reporting.spool import collect
 
 DIFFERENT, UNKNOWN = 1, 3  # exit statuses

@@ -14,7 +14,8 @@ import click
 from firesteel.launch import boot
 from firesteel.launch.adapt import Adaptation
 from firesteel.reporting.files import SUFFIXES, write_report
-from firesteel.reporting.records import Measured, Records
+from firesteel.reporting.measured import Measured
+from firesteel.reporting.records import Records
 
 # Options after the script's name belong to the script.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}

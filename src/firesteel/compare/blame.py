@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from firesteel.compare.tracing import Frame, Inside
-from firesteel.reporting.records import Place, Records, Spent, Work, place_of
+from firesteel.reporting.measured import Spent, Work
+from firesteel.reporting.records import Place, Records, place_of
 
 
 class Blame:

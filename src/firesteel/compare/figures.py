@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from firesteel.compare.observations import Call, Function, Profile, pairs_of
-from firesteel.reporting.records import Place, Spent, Work
+from firesteel.reporting.measured import Spent, Work
+from firesteel.reporting.records import Place
 
 _ENOUGH_CALLS = 3
 NOISE = 0.02  # A smaller gain cannot be told from none.

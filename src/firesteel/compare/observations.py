@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from firesteel.reporting.records import Place, Spent
+from firesteel.reporting.measured import Spent
+from firesteel.reporting.records import Place
 from firesteel.reporting.spool import pickles_in
 
 RANDOM_STATE = "torch's random state"

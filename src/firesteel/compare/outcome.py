@@ -9,7 +9,8 @@ from firesteel.compare.observations import Function, Run
 from firesteel.compare.plan import Plan
 from firesteel.compare.verdict import Verdict, judge
 from firesteel.reporting.advice import HORIZON, Advice, advice_for, duration, ranked
-from firesteel.reporting.records import Records, Spent, Work
+from firesteel.reporting.measured import Spent, Work
+from firesteel.reporting.records import Records
 
 FORMAT_VERSION = 1
 _LITTLE, _MOSTLY = 0.2, 0.6

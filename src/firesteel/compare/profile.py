@@ -15,7 +15,8 @@ from firesteel.compare.meters import Profiler
 from firesteel.compare.observations import Profile
 from firesteel.compare.tracing import Frame, Inside, LineTracer, frames_of
 from firesteel.ir.origin import label_of
-from firesteel.reporting.records import Place, Records, Spent, Work, place_of
+from firesteel.reporting.measured import Spent, Work
+from firesteel.reporting.records import Place, Records, place_of
 
 # Compiling would leave these as library calls, so it loses little to run them in eager mode.
 _HEAVY = re.compile(r"mm$|matmul|linear$|conv|attention|linalg|fft|sort|topk|einsum|rnn|lstm|gru")

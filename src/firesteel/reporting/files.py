@@ -4,8 +4,9 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+from firesteel.reporting.measured import Measured
 from firesteel.reporting.page import render_page
-from firesteel.reporting.records import Measured, Records
+from firesteel.reporting.records import Records
 from firesteel.reporting.summary import Report
 
 PAGE_SUFFIXES = (".htm", ".html")

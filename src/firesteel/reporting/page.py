@@ -11,7 +11,8 @@ from markupsafe import Markup
 
 from firesteel.reporting.advice import advice_for, duration, package_of
 from firesteel.reporting.annotations import Note, annotate
-from firesteel.reporting.records import Measured, Place, Records, Spent, Work
+from firesteel.reporting.measured import Measured, Spent, Work
+from firesteel.reporting.records import Place, Records
 from firesteel.reporting.summary import Report, place
 from firesteel.version import __version__
 

@@ -1,10 +1,9 @@
 """The facts that a report is made of."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 from firesteel.ir.origin import Origin
 
@@ -110,29 +109,6 @@ class Time:
 
     stage: str
     seconds: float
-
-
-class Work(Enum):
-    KERNEL = "generated kernels"
-    LIBRARY = "library calls"
-    HEAVY = "uncompiled products"  # and their like, which compiling would leave as library calls
-    EAGER = "other uncompiled ops"
-    PYTHON = "Python"
-    LAUNCHING = "entering graphs"
-
-
-class Spent(NamedTuple):
-    place: Place
-    work: Work
-
-
-class Measured(NamedTuple):
-    """What `firesteel compare` adds to a report."""
-
-    summary: Sequence[str]
-    advice: Sequence[Any]
-    spent: Mapping[Spent, float]  # the seconds of one step
-    fields: Mapping[str, Any]
 
 
 Record = GraphRecord | Fallback | Event | Reused | Uncompiled | FrameTime | Time
