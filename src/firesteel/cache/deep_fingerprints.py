@@ -32,10 +32,10 @@ from firesteel.cache.fingerprints import (
     items_of,
     listed,
 )
-from firesteel.cache.installed import is_installed
 from firesteel.cache.libraries import package_digest
 from firesteel.cache.traced_code import KNOWN
 from firesteel.cache.uncacheable import Uncacheable
+from firesteel.installed import is_installed
 
 # What subclasses and kernels are written with. These read no state that a key lacks.
 _TOOLS = (
@@ -102,7 +102,7 @@ class DeepFingerprint(Fingerprint):
             return text
         if issubclass(kind, types.ModuleType):
             return value.__name__
-        if not (is_stock(kind.__module__) or is_installed(kind.__module__)):
+        if not (is_stock(kind.__module__) or _is_of_a_package(kind.__module__)):
             return self._exact(value, names)
         is_plain = is_stock(kind.__module__) and not kind.__module__.startswith(_HOLDERS)
         if is_plain and kind is not types.SimpleNamespace:
@@ -171,7 +171,7 @@ class DeepFingerprint(Fingerprint):
 
     def _bound(self, function: Any, arguments: Any) -> str:
         home = home_of(function) if isinstance(function, types.FunctionType) else ""
-        is_trusted = home.startswith(_HOLDERS) or (is_installed(home) and not is_stock(home))
+        is_trusted = home.startswith(_HOLDERS) or (_is_of_a_package(home) and not is_stock(home))
         return self._of_stock(arguments) if is_trusted else self._exact(arguments)
 
     def _builtin(self, function: Any) -> str | None:
@@ -199,7 +199,7 @@ class DeepFingerprint(Fingerprint):
         return listed(map(bytecode, codes)) + self._of_stock(held, names)
 
     def _note_if_installed(self, module: str) -> bool:
-        if found := is_installed(module):
+        if found := _is_of_a_package(module):
             self._packages.add(module.partition(".")[0])
         return found
 
@@ -248,3 +248,7 @@ def _imports(codes: Iterable[types.CodeType]) -> list[types.ModuleType]:
 
 def _is_variable(value: Any) -> bool:
     return type(value) is str and value.isidentifier()
+
+
+def _is_of_a_package(module: str) -> bool:
+    return is_installed(getattr(sys.modules.get(module), "__file__", None))

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node, Proxy
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols, guard_scalar
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from firesteel.installed import is_installed
 from firesteel.ir.origin import Origin
 
 _FRAME = re.compile(r'File "([^"\n]+)", line (\d+)')
@@ -119,7 +120,7 @@ def is_ours(file: str) -> bool:
 
 
 def is_in_python(file: str) -> bool:
-    return file.startswith((_PYTHON_FOLDER, "<frozen")) and "-packages" not in file
+    return file.startswith((_PYTHON_FOLDER, "<frozen")) and not is_installed(file)
 
 
 @lru_cache(maxsize=1024)

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from firesteel.capture.nodes import is_in_python, is_in_torch, is_ours
-from firesteel.reporting.advice import package_of
+from firesteel.installed import is_installed
 
 _PLAIN = bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size
 _CACHED = type(cache(len))
@@ -196,4 +196,4 @@ def _may_hold_state(kind: type) -> bool:
 
 
 def _is_users_file(file: str) -> bool:
-    return bool(file) and not (package_of(file) or is_in_python(file) or is_ours(file))
+    return bool(file) and not (is_installed(file) or is_in_python(file) or is_ours(file))

@@ -14,6 +14,7 @@ from torch._dynamo.eval_frame import skip_code
 from firesteel.capture.nodes import is_in_python, is_in_torch, is_ours
 from firesteel.contain.call import GuardedCall
 from firesteel.contain.captured import Captured
+from firesteel.installed import is_installed
 from firesteel.reporting.records import Place
 
 _COMPILED = GuardedCall.run.__code__
@@ -43,7 +44,7 @@ class LineTracer:
         self._is_inside = False
         self._is_followed: dict[CodeType, bool] = dict.fromkeys((_COMPILED, *_IN_EAGER_MODE), True)
         own = self._on_call.__code__
-        helpers = is_in_python, is_in_torch, is_ours
+        helpers = is_in_python, is_in_torch, is_ours, is_installed
         inner = [each for each in own.co_consts if isinstance(each, CodeType)]
         for code in (own, *inner, *(each.__code__ for each in helpers)):
             skip_code(code)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
 
+from firesteel.installed import is_installed, without_packages_folder
+
 
 class Language(Enum):
     PYTHON = "Python"
@@ -42,11 +44,10 @@ class Frame:
     @property
     def place(self) -> str:
         """File and line, without the folder in which a package is installed."""
-        file = self.file if self.owner is Owner.USER else _INSTALLED.split(self.path)[-1]
+        file = self.file if self.owner is Owner.USER else without_packages_folder(self.path)
         return f"{file}:{self.line}" if self.line else file
 
 
-_INSTALLED = re.compile(r"(?:site|dist)-packages/")
 _GENERATED = re.compile(
     r"/\w\w/c[a-z0-9]{51}\.py$|(^|/)(torchinductor_|torch_compile_cache)[^/]*/"
     r"|<eval_with_key>|fx_generated_|^<firesteel"
@@ -76,7 +77,7 @@ def _normal(file: str) -> str:
 def _owner(path: str, is_top_level: bool) -> Owner:
     if _GENERATED.search(path) or _COMPILER.search(path):
         return Owner.COMPILER
-    if _INSTALLED.search(path):
+    if is_installed(path):
         return Owner.LIBRARY
     if _STANDARD.search(path) or path.endswith((".pyx", ".pxi")):
         return Owner.PYTHON

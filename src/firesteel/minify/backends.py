@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from firesteel.cache.installed import PACKAGE_FOLDERS
+from firesteel.installed import is_installed
 from firesteel.minify.case import BackendSpec
 from firesteel.minify.saved import CannotMinify
 
@@ -18,8 +18,7 @@ def backend_named(name: str) -> BackendSpec:
     for entry in (*sys.path, os.getcwd()):
         folder = Path(entry).resolve()
         if importlib.machinery.PathFinder.find_spec(package, [str(folder)]):
-            is_installed = folder.name in PACKAGE_FOLDERS
-            return BackendSpec(name, None if is_installed else str(folder))
+            return BackendSpec(name, None if is_installed(str(folder / package)) else str(folder))
     return BackendSpec(name)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from firesteel.installed import package_of
 from firesteel.reporting.records import Place, Records, place_of
 from firesteel.reporting.remedies import cause_of_break, remedy_for_rule
 
@@ -146,12 +147,6 @@ def _for_a_library(advice: Advice) -> str:
     if advice.kind == "recompile":
         return f" If {name} makes these calls itself, the cache at least keeps each compile."
     return f" The line is in {name}: try its newest release, or compile the parts around it."
-
-
-def package_of(file: str | None) -> str | None:
-    """None for a file that is not installed."""
-    found = re.search(r"(?:site|dist)-packages[\\/](\w+)", file or "")
-    return found[1] if found else None
 
 
 def headline(text: str) -> str:

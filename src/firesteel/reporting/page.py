@@ -9,7 +9,8 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from firesteel.reporting.advice import advice_for, duration, package_of
+from firesteel.installed import is_installed
+from firesteel.reporting.advice import advice_for, duration
 from firesteel.reporting.annotations import Note, annotate
 from firesteel.reporting.measured import Measured, Spent, Work
 from firesteel.reporting.records import Place, Records
@@ -27,11 +28,11 @@ def render_page(records: Records, command: str, measured: Measured | None = None
     for where in [*(row.place for row in chart), *(at for each in advice for at in each.places)]:
         notes.setdefault(where, Counter())
     files: dict[str | None, dict[int | None, Counter[Note]]] = {}
-    for file, line in sorted(notes, key=lambda at: (at[0] is None, bool(package_of(at[0])))):
+    for file, line in sorted(notes, key=lambda at: (at[0] is None, is_installed(at[0]))):
         files.setdefault(file, {})[line] = notes[file, line]
     loader = PackageLoader("firesteel.reporting", "")
     jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
-    jinja.globals.update(excerpt=_excerpt, is_installed=package_of, short=_short)
+    jinja.globals.update(excerpt=_excerpt, is_installed=is_installed, short=_short)
     jinja.filters.update(with_code=_with_code, duration=duration)
     jinja.globals["anchors"] = {where: f"line{n}" for n, where in enumerate(notes)}
     facts = {**Report(records).to_dict(), "version": __version__, "command": command}
