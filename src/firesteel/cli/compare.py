@@ -12,9 +12,9 @@ import click
 
 from firesteel.cli.program import (
     CONTEXT_SETTINGS,
+    check_run_options,
     command_for,
     command_line,
-    require_report,
     run_options,
     save_report,
 )
@@ -67,12 +67,10 @@ def compare(
     PROGRAM is as for `firesteel run`. The exit status is 1 if results differ, and 3 if that cannot
     be told.
     """
-    if full and not stacks:
-        raise click.UsageError("--full needs --stacks.")
+    check_run_options(report, stacks, full)
     command = command_for(program, as_module)
     if stacks:
         command = [sys.executable, "-c", _WITH_STACKS, str(full), *command]
-    require_report(report)
     words = ["-m", *program] if as_module else list(program)
     _say(
         f"{command_line(words)} will run twice, uncompiled and then compiled, with all its "

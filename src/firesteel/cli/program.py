@@ -116,11 +116,13 @@ def require_writable(path: Path, option: str) -> None:
         raise click.BadParameter(f"{str(path)!r} cannot be written", param_hint=option)
 
 
-def require_report(path: Path | None) -> None:
-    if path is not None:
-        if path.suffix.lower() not in SUFFIXES:
+def check_run_options(report: Path | None, stacks: bool, full: bool) -> None:
+    if full and not stacks:
+        raise click.UsageError("--full needs --stacks.")
+    if report is not None:
+        if report.suffix.lower() not in SUFFIXES:
             raise click.BadParameter("the name must end in .json or .html", param_hint="--report")
-        require_writable(path, "--report")
+        require_writable(report, "--report")
 
 
 def save_report(

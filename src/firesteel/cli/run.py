@@ -12,8 +12,8 @@ import click
 
 from firesteel.cli.program import (
     CONTEXT_SETTINGS,
+    check_run_options,
     command_for,
-    require_report,
     run_options,
     save_report,
 )
@@ -39,8 +39,7 @@ def run(
     PROGRAM is a script, a command such as accelerate, or with -m a module, followed by its own
     arguments.
     """
-    if full and not stacks:
-        raise click.UsageError("--full needs --stacks.")
+    check_run_options(report, stacks, full)
     command = command_for(program, as_module)
     adaptation = Adaptation(backend, strict, verify)
     if report is None:
@@ -49,7 +48,6 @@ def run(
         exit_as(_supervise(command, adaptation.environment(), stacks, full))
         return
 
-    require_report(report)
     with tempfile.TemporaryDirectory(prefix="firesteel-", ignore_cleanup_errors=True) as spool:
         status = _supervise(command, replace(adaptation, spool=spool).environment(), stacks, full)
         records = collect(Path(spool))
