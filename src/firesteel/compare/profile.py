@@ -85,17 +85,28 @@ class _Step:
         self._moments[first:last] = (op.start, inside), (op.end, self._moments[last - 1][1])
 
     def _in_backward(self) -> Iterator[tuple[int, Frames]]:
-        """A step of autograd counts for the line of the op that it differentiates."""
+        """A step of autograd counts for the line of the op that it differentiates.
+
+        Its hooks come first, and are left out. Only the function after them always knows its op.
+        """
         forward: dict[int, Frames] = {}
+        end_of_step = 0
         for start, event in self._on_host:
+            end, op = start + event.duration_ns(), event.sequence_nr()
             if event.name().startswith(_BACKWARD_STEP):
-                yield start, forward.get(event.sequence_nr(), ())
-                yield start + event.duration_ns(), self._frames_at(start)
-            elif event.sequence_nr() >= 0 and not event.fwd_thread_id():
-                forward[event.sequence_nr()] = self._frames_at(start)
+                end_of_step = end
+            elif op >= 0 and event.fwd_thread_id():
+                yield start, forward.get(op, ())
+                yield max(end, end_of_step), self._frames_at(start)
+            elif op >= 0:
+                forward[op] = self._frames_at(start)
 
     def _frames_at(self, time: int) -> Frames:
         return self._moments[bisect_right(self._moments, time, key=_TIME) - 1][1]
+
+    def _op_at(self, time: int) -> str | None:
+        begun = bisect_right(self._ops, time, key=_TIME)
+        return self._ops[begun - 1].name if begun and time < self._ops[begun - 1].end else None
 
     def on_cpu(self) -> Iterator[tuple[Frames, Spent, float]]:
         for op in self._ops:
@@ -110,9 +121,7 @@ class _Step:
         launched = {event.correlation_id(): start for start, event in calls}
         for kernel in self._on_device:
             if (time := launched.get(kernel.correlation_id())) and not kernel.is_user_annotation():
-                op = self._ops[bisect_right(self._ops, time, key=lambda op: op.start) - 1 :][:1]
-                name = op[0].name if op and op[0].start <= time < op[0].end else None
-                yield from self._of_op(time, name, kernel.duration_ns())
+                yield from self._of_op(time, self._op_at(time), kernel.duration_ns())
         waits = [_Op(t, t + e.duration_ns(), "") for t, e in calls if _WAITS.match(e.name())]
         yield from self._on_the_host(waits, {Inside.GRAPH: Work.LAUNCHING})
 
