@@ -41,6 +41,14 @@ def test_repeated_positions_give_what_the_cpu_gives(name, randn, device):
     assert not firesteel.report().to_dict()["library_calls"]
 
 
+@pytest.mark.parametrize("count", [8, 11])
+def test_all_positions_may_be_one_that_is_computed(count, randn, device):
+    def fill(x, place):
+        return x.index_fill(0, (place * 3).expand(count) % 17, 2)
+
+    check(fill, randn(17), torch.tensor(4, device=device))
+
+
 @pytest.mark.parametrize("target", [CPU, GPU], ids=["cpu", "gpu"])
 @pytest.mark.parametrize("name", SCATTERS)
 def test_the_reference_expansion_of_a_scatter(name, target):

@@ -113,7 +113,9 @@ def store_interleaved(pointer: Value, rows: Sequence[Value], mask: Value | None)
 
 
 def scatter(pointers: Value, row: Value, mask: Value | None) -> None:
-    _masked("scatter", pointers, row, _all_unless(mask, row.function, row.lanes))
+    """Where lanes have one place, the last of them stays."""
+    function, lanes = row.function, row.lanes
+    _masked("scatter", function.splat(pointers, lanes), row, _all_unless(mask, function, lanes))
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
