@@ -82,6 +82,9 @@ def chosen_samples(entry: Any, name: str, device: str, most: int | None) -> list
             sample = sample.noncontiguous()
         elif variant.inputs == "special":
             sample = sample.transform(functools.partial(_with_special_values, entry.name))
+            if re.search(r"conv(_transpose)?\dd", entry.name):
+                # Such a weight times the zeros of padding is a difference that docs/limits.md has.
+                sample.args[0].detach().nan_to_num_(1, 2, -2)
         try:
             Reference(*as_function(entry, [sample]))
         except Exception:
