@@ -7,6 +7,7 @@ _FLEX = ("causal", "window", "documents", "alibi", "soft_cap")
 _EXPORTED = (
     "bert_base_16 bert_base_128 bert_base_512 vit_base resnet50 efficientnet_b0 vae_decoder".split()
 )
+_SMALL = ("mobilenet_v1", "mobilenet_v2", "regnet_y_400mf", "minilm_8")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ WORKLOADS = {
     "llama": Entry("language", "inference"),
     "llama_decoding": Entry("language", "inference"),
     **{name: Entry("exportable", "inference", is_exported=True) for name in _EXPORTED},
+    **{name: Entry("exportable", "inference", (), is_exported=True) for name in _SMALL},
     "smollm_decoding": Entry("exportable", "decoding", is_exported=True),
     "smollm_bfloat16_decoding": Entry("exportable", "decoding", is_narrow=True),
     "smollm_int8_decoding": Entry("exportable", "decoding"),

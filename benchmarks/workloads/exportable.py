@@ -49,23 +49,27 @@ def _with_statistics(model: nn.Module, images: Tensor) -> nn.Module:
     return model
 
 
-def _bert_base(setup: Setup, tokens: int) -> Workload:
-    config = transformers.BertConfig()
+def _bert(setup: Setup, tokens: int, **sizes: int) -> Workload:
+    config = transformers.BertConfig(**sizes)
     model = setup.build(lambda: transformers.BertModel(config, add_pooling_layer=False))
     ids = setup.randint(config.vocab_size, 1, tokens)
     return _inference(setup, model, lambda out: out.last_hidden_state, ids, f"{tokens} tokens")
 
 
 def bert_base_16(setup: Setup) -> Workload:
-    return _bert_base(setup, 16)
+    return _bert(setup, 16)
 
 
 def bert_base_128(setup: Setup) -> Workload:
-    return _bert_base(setup, 128)
+    return _bert(setup, 128)
 
 
 def bert_base_512(setup: Setup) -> Workload:
-    return _bert_base(setup, 512)
+    return _bert(setup, 512)
+
+
+def minilm_8(setup: Setup) -> Workload:
+    return _bert(setup, 8, num_hidden_layers=6, hidden_size=384, intermediate_size=1536)
 
 
 def _classifier(setup: Setup, make: Callable[[Any], nn.Module], config: Any) -> Workload:
@@ -82,6 +86,23 @@ def vit_base(setup: Setup) -> Workload:
 def resnet50(setup: Setup) -> Workload:
     config = transformers.ResNetConfig(num_labels=CLASSES)
     return _classifier(setup, transformers.ResNetForImageClassification, config)
+
+
+def mobilenet_v1(setup: Setup) -> Workload:
+    config = transformers.MobileNetV1Config(num_labels=CLASSES)
+    return _classifier(setup, transformers.MobileNetV1ForImageClassification, config)
+
+
+def mobilenet_v2(setup: Setup) -> Workload:
+    config = transformers.MobileNetV2Config(num_labels=CLASSES)
+    return _classifier(setup, transformers.MobileNetV2ForImageClassification, config)
+
+
+def regnet_y_400mf(setup: Setup) -> Workload:
+    config = transformers.RegNetConfig(
+        hidden_sizes=[48, 104, 208, 440], depths=[1, 3, 6, 6], groups_width=8, num_labels=CLASSES
+    )
+    return _classifier(setup, transformers.RegNetForImageClassification, config)
 
 
 def efficientnet_b0(setup: Setup) -> Workload:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from firesteel.lowering.lower import RULES
-from sweeps import ledger
+from sweeps import known, ledger
 from sweeps.conformance.samples import VARIANTS, as_function, chosen_samples, entries
 from sweeps.judging import Reference
 from sweeps.ledger import Outcome
@@ -40,11 +40,13 @@ def run(case: str, device: str, most: int | None = None, public: bool = False) -
 
 def _judge_together(entry: Any, samples: list[Any], setup: Setup) -> Outcome:
     """They go into one graph, which is quickest. To name a culprit, they run one by one."""
-    outcome = judge([Reference(*as_function(entry, samples))], setup)
-    for sample in samples if outcome.status in (ledger.WRONG, ledger.ERROR) else ():
+    outcome = together = judge([Reference(*as_function(entry, samples))], setup)
+    for sample in samples if together.status in (ledger.WRONG, ledger.ERROR) else ():
         alone = judge([Reference(*as_function(entry, [sample]))], setup)
-        if alone.status in (ledger.WRONG, ledger.ERROR):
-            return replace(outcome, detail=f"{alone.detail}, for {sample.summary()}")
+        if known.is_a_cancelling_convolution(entry.name, alone.detail):
+            outcome = replace(together, status=ledger.KNOWN)
+        elif alone.status in (ledger.WRONG, ledger.ERROR):
+            return replace(together, detail=f"{alone.detail}, for {sample.summary()}")
     return outcome
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from sweeps.judging import Reference
+from sweeps.known import CONVOLUTIONS
 from sweeps.routes import Function
 
 with warnings.catch_warnings():  # It imports whatever is installed, with all its deprecations.
@@ -82,7 +83,7 @@ def chosen_samples(entry: Any, name: str, device: str, most: int | None) -> list
             sample = sample.noncontiguous()
         elif variant.inputs == "special":
             sample = sample.transform(functools.partial(_with_special_values, entry.name))
-            if re.search(r"conv(_transpose)?\dd", entry.name):
+            if re.search(CONVOLUTIONS, entry.name):
                 # Such a weight times the zeros of padding is a difference that docs/limits.md has.
                 sample.args[0].detach().nan_to_num_(1, 2, -2)
         try:
