@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 PRETRAINED := tests/integrations/test_pretrained_models.py
 WINDOWS_TORCH ?= 2.13.0
-WINDOWS_TESTS := $(addprefix tests/,cli launch targets/cpu runtime/test_builds.py runtime/test_chains.py \
+WINDOWS_TESTS := $(addprefix tests/,cli launch compare targets/cpu runtime/test_builds.py runtime/test_chains.py \
 	cache/test_store.py contain/test_rerun.py lowering/test_reduction_ops.py lowering/test_moving_data.py)
 KERNEL_TESTS := $(addprefix tests/lowering/,attention test_gpu_products.py test_scatters_and_scans.py) \
 	tests/schedule/test_paired_columns.py

@@ -50,7 +50,8 @@ def test_ten_thousand_steps_over_two_hundred_shapes(compiles_cleanly):
     assert late["memory"] - early["memory"] < 2 * MEBIBYTE
     assert late["objects"] - early["objects"] < 200
     assert late["files"] <= early["files"]
-    assert (late["code"], late["kernels"]) == (early["code"], early["kernels"])
+    assert late["code"] <= early["code"]  # That of earlier tests may be freed meanwhile.
+    assert late["kernels"] == early["kernels"]
 
 
 # Its builds never end, so the interrupt is sure to arrive during one.
@@ -83,13 +84,13 @@ def test_ctrl_c_during_a_build_ends_the_job_and_its_workers(tmp_path, pytestconf
         while not building.exists():
             assert job.poll() is None, job.stderr.read()
             time.sleep(0.1)
-        children = psutil.Process(job.pid).children(recursive=True)
-        # Python's own resource tracker ends a moment after the job.
-        workers = [child for child in children if "resource_tracker" not in str(child.cmdline())]
+        workers = psutil.Process(job.pid).children(recursive=True)
         os.killpg(job.pid, signal.SIGINT)  # as a terminal does
         errors = job.communicate(timeout=60)[1]
     finally:
         job.kill()
     assert job.returncode == -signal.SIGINT
     assert "KeyboardInterrupt" in errors and "Firesteel" not in errors
-    assert workers and not any(worker.is_running() for worker in workers)
+    # One that builds while tracing goes on ends a moment after the job, as its pipe closes.
+    _, alive = psutil.wait_procs(workers, timeout=20)
+    assert workers and not alive
