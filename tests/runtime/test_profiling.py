@@ -43,18 +43,3 @@ def test_a_files_name_stays_text():
     with torch.autograd.profiler.profile(use_kineto=True) as profile:
         assert_same(compiled(x), scope["f"](x))
     assert any(event.name.startswith("firesteel_sin") for event in profile.function_events)
-
-
-@pytest.mark.parametrize("with_stack", [False, True])
-def test_a_gpu_stops_replaying_only_for_a_profile_of_stacks(with_stack, gpu, randn):
-    x, weight = randn(64, 64), randn(64, 64, grad=True)
-    compiled = firesteel.compile(lambda x: layer(layer(x, weight), weight), strict=True)
-    for _ in range(4):
-        expected = compiled(x)
-        expected.sum().backward()
-    with torch.profiler.profile(with_stack=with_stack) as profile:
-        result = compiled(x)
-        result.sum().backward()
-    assert_same(result, expected)
-    replays = sum("GraphLaunch" in event.name for event in profile.events())
-    assert replays == (0 if with_stack else 2)

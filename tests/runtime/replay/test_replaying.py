@@ -33,6 +33,18 @@ def test_one_mode_records_nothing(randn, replays):
     assert not replays
 
 
+@pytest.mark.parametrize("with_stack", [False, True])
+def test_only_a_profile_of_stacks_stops_replays(with_stack, randn, replays):
+    x, w, compiled = randn(8, 16), randn(16, 16), strictly(layers)
+    for _ in range(4):
+        compiled(x, w)
+    replays.clear()
+    with torch.autograd.profiler.profile(with_stack=with_stack, use_kineto=True) as profile:
+        assert_same(compiled(x, w), layers(x, w), **CLOSE)
+    assert len(replays) == (0 if with_stack else 1)
+    assert any(event.name.startswith("firesteel_") for event in profile.function_events)
+
+
 def test_weights_that_are_changed_swapped_or_offloaded(randn, replays):
     x, w, compiled = randn(8, 16), torch.nn.Parameter(randn(16, 16), False), strictly(layers)
     kept = []
