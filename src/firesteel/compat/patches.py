@@ -274,7 +274,8 @@ PATCHES = (
           "del raises no error for an attribute that is not there."),
     Patch(Scope.CAPTURE, "semantics.outside_objects:reach_closure",
           f"{_VARIABLES}UserFunctionVariable.bind_args(self, parent, args, kwargs)",
-          "A method of a new context manager, and its like, work on a copy of their closure."),
+          "A method of a new context manager, and its like, work on a copy of their closure. "
+          "Nothing checks that two functions still share a cell."),
     Patch(Scope.CAPTURE, "semantics.random_numbers:leave_generator_opaque",
           "torch._dynamo.variables.misc:RandomVariable.is_supported_random_obj(val)",
           "A random.Random gives the same numbers at every call."),

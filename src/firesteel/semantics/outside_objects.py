@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from types import FunctionType, MemberDescriptorType, ModuleType
+from types import CellType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from torch._dynamo.exc import raise_observed_exception
@@ -153,12 +153,23 @@ def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
 
 def reach_closure(original: Original, function: Any, tx: Any, *call: Any) -> Any:
     source = function.get_source() if hasattr(function, "get_source") else function.source
-    if source is not None or not _has_state(function.fn):
+    if not _has_state(function.fn):
         return original(function, tx, *call)
-    source = GlobalSource(tx.output.install_global_by_id("__function", function.fn))
-    function = copy.copy(function)
-    function.source = function.source_fn = source
+    if source is None:
+        source = GlobalSource(tx.output.install_global_by_id("__function", function.fn))
+        function = copy.copy(function)
+        function.source = function.source_fn = source
+    _guard_shared_cells(function.fn, source, tx.output.side_effects)
     return original(function, tx, *call)
+
+
+def _guard_shared_cells(function: FunctionType, source: Any, effects: Any) -> None:
+    """A cell that was reached through another function is not looked at again."""
+    for place, cell in enumerate(function.__closure__ or ()):
+        if cell in effects and is_guardable(first := effects[cell].source) and is_guardable(source):
+            path = f".__closure__[{place}]"
+            if source_name(first) != source_name(source) + path:
+                _guard(f"{{0}}{path} is {{1}}", [source, first])
 
 
 def _has_state(function: Any) -> bool:
@@ -174,12 +185,12 @@ def _has_state(function: Any) -> bool:
 
 
 def _guardable_objects(effects: Any) -> list[tuple[Any, Any]]:
-    """The containers and instances that tracing has looked at, each with its variable."""
+    """The containers, cells and instances that tracing has looked at, each with its variable."""
     tracked = ((value, effects[value]) for value in effects.keepalive if value in effects)
     return [
         (value, variable)
         for value, variable in tracked
-        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict)
+        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict, CellType)
         or isinstance(variable, UserDefinedObjectVariable)
         if is_guardable(variable.source)
         # Older releases give a new object a source too, for the code that they write.
