@@ -154,25 +154,6 @@ def test_a_slot_cannot_be_deleted_twice_in_one_call(compile):
     return compile(forget)(torch.ones(2))
 
 
-@matches_eager(needs=["reach_closure"])
-def test_a_new_context_manager_updates_the_dict_of_its_closure(compile):
-    usage = {"blocks": 0}
-
-    class Counted:
-        def __enter__(self):
-            usage["blocks"] += 1
-
-        def __exit__(self, *error):
-            return False
-
-    def block(hidden):
-        with Counted():
-            return hidden.tanh() * 3
-
-    step = compile(block)
-    return [step(torch.randn(5)) for _ in range(3)], usage["blocks"]
-
-
 @matches_eager
 def test_an_object_that_is_made_and_stored_needs_no_guard(compile):
     def remember(x, table):
@@ -266,33 +247,3 @@ def test_a_property_is_deleted_by_its_own_code(compile):
         return scaled(x, cache)
 
     return compile(clear)(torch.ones(2), Cache())
-
-
-def counter(count):
-    def add(by):
-        nonlocal count
-        count += by
-
-    return add, lambda: count
-
-
-def counts_after_adding(compile, *are_shared):
-    def add_and_read(x, add, read):
-        add(3)
-        return x + read()
-
-    compiled, counts = compile(add_and_read), []
-    for is_shared in are_shared:
-        add, read = counter(0)
-        counts.append(compiled(torch.ones(2), add, read if is_shared else counter(0)[1]))
-    return counts
-
-
-@matches_eager(needs=["reach_closure"])
-def test_two_functions_cease_to_share_a_cell(compile):
-    return counts_after_adding(compile, True, False, True)
-
-
-@matches_eager(needs=["guard_written_objects_apart"])
-def test_two_functions_come_to_share_a_cell(compile):
-    return counts_after_adding(compile, False, True, False)

@@ -1,7 +1,8 @@
-"""A frame whose graph has run out of memory is run again as Python, for its handlers to see that.
+"""A frame is run again as Python if it turns out to share other cells than it was compiled for, or
+if its graph has run out of memory, for its handlers to see that.
 
-Dynamo's code calls the graph before it does anything else. So once the graph's own writes and draws
-are undone, it is as if the frame had not begun.
+Dynamo's code calls the graph before it changes anything else. So once the graph's own writes and
+draws are undone, it is as if the frame had not begun.
 """
 
 import inspect
@@ -26,6 +27,7 @@ from firesteel.contain.errors import OUT_OF_MEMORY
 from firesteel.contain.snapshot import Snapshot
 from firesteel.ir.origin import Origin
 from firesteel.reporting.journal import Journal
+from firesteel.semantics.closures import OtherSharing, expect_sharing
 from firesteel.semantics.handlers import Handlers
 from firesteel.semantics.rules import EagerRule
 
@@ -87,24 +89,28 @@ def with_rerun(compiled: CodeType, frame: Any, journal: Journal) -> CodeType:
     """Code to take the place of what Dynamo has made of a frame."""
     names = (name for name in compiled.co_names if name.startswith("__compiled_fn"))
     graphs = (graph_behind(frame.f_globals[name]) for name in names)
-    if not any(isinstance(getattr(each, "__self__", None), _Undoing) for each in graphs):
+    can_undo = any(isinstance(getattr(each, "__self__", None), _Undoing) for each in graphs)
+    if not can_undo and expect_sharing.__name__ not in compiled.co_names:
         return compiled
     original: CodeType = frame.f_code
     place = Origin("", original.co_name, original.co_filename, original.co_firstlineno)
 
     @torch.compiler.disable
-    def rerun(home: Any, args: Any, named: Any) -> Any:
-        EagerRule.NO_MEMORY.fire(journal, place)
+    def rerun(rule: EagerRule, home: Any, args: Any, named: Any) -> Any:
+        rule.fire(journal, place)
         return FunctionType(original, home.__globals__, closure=home.__closure__)(*args, **named)
 
     def run(home: Any, args: Any, named: Any) -> Any:
         function = FunctionType(compiled, home.__globals__, closure=home.__closure__)
         try:
             return function(*args, **named)
+        except OtherSharing:
+            rule = EagerRule.OTHER_SHARING
         except Exception as error:
             if not vars(error).pop(_UNDONE, False):
                 raise
-        return rerun(home, args, named)  # Only here has the error let go of the graph's tensors.
+            rule = EagerRule.NO_MEMORY
+        return rerun(rule, home, args, named)  # Only now has the error let go of its tensors.
 
     skip_code(run.__code__)
     skip_code(compiled)

@@ -4,7 +4,6 @@ That is right only while guards hold all that the copy assumed. Each function th
 `original` is a row of `compat/patches.py`. A *source* is Dynamo's path from the frame to an object.
 """
 
-import copy
 import inspect
 import re
 from collections import OrderedDict, defaultdict, deque
@@ -12,12 +11,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import partial
-from types import CellType, FunctionType, MemberDescriptorType, ModuleType
+from types import MemberDescriptorType
 from typing import Any
 
 from torch._dynamo.exc import raise_observed_exception
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, GlobalSource, is_from_optimizer_source
+from torch._dynamo.source import AttrSource, is_from_optimizer_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import (
     ConstantVariable,
@@ -29,7 +28,6 @@ from torch._dynamo.variables import (
 )
 from torch._dynamo.variables.base import AttributeMutationNew
 
-from firesteel.capture.nodes import is_in_torch
 from firesteel.compat.dynamo import is_exempt_from_guards, source_name, value_at
 from firesteel.compat.patching import Original
 from firesteel.compat.releases import RELEASE
@@ -51,7 +49,7 @@ def guard_written_objects_apart(original: Original, effects: Any, *args: Any, **
         by_type[type(value)].append(variable)
     for variables in by_type.values():
         if len(variables) > 1 and any(map(effects.is_modified, variables)):
-            _guard_apart([variable.source for variable in variables])
+            guard_apart([variable.source for variable in variables])
     return original(effects, *args, **more)
 
 
@@ -151,46 +149,13 @@ def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
     return original(*store, **more)
 
 
-def reach_closure(original: Original, function: Any, tx: Any, *call: Any) -> Any:
-    source = function.get_source() if hasattr(function, "get_source") else function.source
-    if not _has_state(function.fn):
-        return original(function, tx, *call)
-    if source is None:
-        source = GlobalSource(tx.output.install_global_by_id("__function", function.fn))
-        function = copy.copy(function)
-        function.source = function.source_fn = source
-    _guard_shared_cells(function.fn, source, tx.output.side_effects)
-    return original(function, tx, *call)
-
-
-def _guard_shared_cells(function: FunctionType, source: Any, effects: Any) -> None:
-    """A cell that was reached through another function is not looked at again."""
-    for place, cell in enumerate(function.__closure__ or ()):
-        if cell in effects and is_guardable(first := effects[cell].source) and is_guardable(source):
-            path = f".__closure__[{place}]"
-            if source_name(first) != source_name(source) + path:
-                _guard(f"{{0}}{path} is {{1}}", [source, first])
-
-
-def _has_state(function: Any) -> bool:
-    """Whether its cells or its defaults hold anything but code."""
-    if not isinstance(function, FunctionType) or is_in_torch(function.__code__.co_filename):
-        return False
-    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    held = [each for each in defaults if not ConstantVariable.is_base_literal(each)]
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # It is empty.
-            held.append(cell.cell_contents)
-    return not all(isinstance(each, type | FunctionType | ModuleType) for each in held)
-
-
 def _guardable_objects(effects: Any) -> list[tuple[Any, Any]]:
-    """The containers, cells and instances that tracing has looked at, each with its variable."""
+    """The containers and instances that tracing has looked at, each with its variable."""
     tracked = ((value, effects[value]) for value in effects.keepalive if value in effects)
     return [
         (value, variable)
         for value, variable in tracked
-        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict, CellType)
+        if type(value) in (list, dict, set, deque, OrderedDict, defaultdict)
         or isinstance(variable, UserDefinedObjectVariable)
         if is_guardable(variable.source)
         # Older releases give a new object a source too, for the code that they write.
@@ -209,7 +174,7 @@ def is_guardable(source: Any) -> bool:
     return not is_exempt and not _OWNED_DICT.search(name)
 
 
-def _guard_apart(sources: Sequence[Any]) -> None:
+def guard_apart(sources: Sequence[Any]) -> None:
     ids = ", ".join(f"id({{{place}}})" for place in range(len(sources)))
     _guard(f"len({{{{{ids}}}}}) == {len(sources)}", sources)
 

@@ -50,6 +50,7 @@ class EagerRule(Enum):
     FORWARD_AD = EAGER_GRAPH, "A compiled graph computes no forward-mode gradients"
     LATE_OVERLAP = EAGER_GRAPH, "An input that is written to has come to overlap another"
     NO_MEMORY = PYTHON, "Memory ran out, so the call was made again for its handler to see that"
+    OTHER_SHARING = PYTHON, "The function has begun or ceased to share a nonlocal with another"
     SHARED_LIMIT = PYTHON, "Every nn.Sequential counts towards one recompile limit"
     FREQUENT_ERRORS = PYTHON, "The function keeps raising an error of its own while it is traced"
 
