@@ -5,6 +5,7 @@ import zlib
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import firesteel
 from firesteel.ir.origin import Origin
@@ -98,8 +99,10 @@ BREAKS = {
     "`zlib.crc32` is not Python": lambda x: x + zlib.crc32(b"") % 2,
     "A message is logged": lambda x: LOG.debug("seen") or x,
     "A tensor is copied": lambda x: copy.deepcopy(x),
+    "Code under a checkpoint": lambda x: checkpoint(lambda x: SEEN.append(1) or x + 1, x, **ANEW),
 }
 LOG = logging.getLogger(__name__)
+SEEN, ANEW = [], {"use_reentrant": False}
 
 
 @pytest.mark.filterwarnings("ignore:.*(Dynamo does not know|Graph break due to)")
