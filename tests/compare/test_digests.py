@@ -3,7 +3,7 @@ import pickle
 import pytest
 import torch
 
-from firesteel.compare.digests import digest, finish
+from firesteel.compare.digests import Shelf, digest, finish
 from firesteel.compare.distance import gaps
 
 
@@ -82,3 +82,12 @@ def test_any_tensor_equals_itself(make):
 def test_a_digest_is_small():
     finish(found := digest(torch.ones(4_000_000)))
     assert len(pickle.dumps(found)) < 3000
+
+
+def test_samples_share_few_allocations_in_and_out_of_inference_mode(randn):
+    shelf, samples, kept = Shelf(), [randn(4096) for _ in range(40)], []
+    for number, sample in enumerate(samples):
+        with torch.inference_mode(number % 2 == 0):
+            kept.append(shelf.keep(sample))
+    assert all(map(torch.equal, kept, samples))
+    assert len({each.untyped_storage().data_ptr() for each in kept}) == 3

@@ -1,6 +1,7 @@
 """A tensor as a few hundred numbers, so that memory and disk stay small with any model."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,17 +11,38 @@ from firesteel.compare.observations import Digest
 
 _BUCKETS = 251  # a prime, which no tensor's rows fall in step with
 _ROWS_AT_ONCE = {"cpu": 1 << 10, "other": 1 << 14}
+_SHELF_ELEMENTS = 1 << 16
 _HUGE = 1e30  # A mask's lowest number counts as an infinity, or it would hide all the others.
 
 
-def digest(tensor: torch.Tensor, sample: int | None = None) -> Digest | str:
+class Shelf:
+    """Holds samples side by side. An allocation for each would give the program's own tensors new
+    addresses at every call, and a GPU's replay would have to be told of them."""
+
+    def __init__(self) -> None:
+        self._free: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
+
+    def keep(self, sample: torch.Tensor) -> torch.Tensor:
+        key, count = (sample.device, sample.dtype), len(sample)
+        if key not in self._free or len(self._free[key]) < count:
+            with torch.inference_mode(False):  # or no later call outside that mode could write
+                self._free[key] = sample.new_empty(max(count, _SHELF_ELEMENTS))
+        kept, self._free[key] = self._free[key][:count], self._free[key][count:]
+        return kept.copy_(sample)
+
+
+def digest(
+    tensor: torch.Tensor,
+    sample: int | None = None,
+    keep: Callable[[torch.Tensor], torch.Tensor] = torch.clone,
+) -> Digest | str:
     """Of all its elements, or of so many. It is complete after `finish`: until then a sample is
     only copied, and nothing waits for a GPU. A tensor that cannot be read gives its kind."""
     kind = f"{str(tensor.dtype)[len('torch.') :]} {'' if tensor.is_nested else [*tensor.shape]}"
     try:
         with torch._C.DisableTorchFunction():
             plain = _plain(tensor)
-            values = _sketch(plain) if sample is None else _sample(plain, sample)
+            values = _sketch(plain) if sample is None else keep(_sample(plain, sample))
     except (RuntimeError, TypeError, ValueError):  # It is freed, packed, or has no data.
         return kind
     count, is_weight = plain.numel(), isinstance(tensor, torch.nn.Parameter)
@@ -54,7 +76,7 @@ def _sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
     step = max(1, -(-tensor.numel() // most)) | 1  # odd, or it might stay in one column
     count = -(-tensor.numel() // step)
     if tensor.is_contiguous():
-        return tensor.as_strided([count], [step]).clone()
+        return tensor.as_strided([count], [step])
     return tensor.take(torch.arange(0, count * step, step, device=tensor.device))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from firesteel.compare.digests import digest
+from firesteel.compare.digests import Shelf, digest
 from firesteel.compare.observations import RANDOM_STATE, Values
 from firesteel.compare.reach import reach
 
@@ -38,6 +38,7 @@ class Snapshots:
     depth: Depth = Depth.THOROUGH
     _is_large: bool = False
     _weights: dict[str, Any] = field(default_factory=dict)  # weakly, as a thorough walk found them
+    _shelf: Shelf = field(default_factory=Shelf)
 
     def for_a_call(self, is_thorough: bool, is_short: bool) -> "Snapshots":
         timed = Depth.BARE if is_short and self._is_large else Depth.LIGHT
@@ -61,9 +62,10 @@ class Snapshots:
         return self.of_tensors((path, each) for path, each in held if each is not None)
 
     def of_tensors(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Values:
-        sample = None if self.depth is Depth.THOROUGH else _FEW_ELEMENTS
+        few = None if self.depth is Depth.THOROUGH else _FEW_ELEMENTS
+        keep, weight = self._shelf.keep, torch.nn.Parameter
         return {
-            path: digest(each, _OF_A_WEIGHT if isinstance(each, torch.nn.Parameter) else sample)
+            path: digest(each, _OF_A_WEIGHT if isinstance(each, weight) else few, keep)
             for path, each in tensors
         }
 

@@ -45,6 +45,18 @@ def test_only_a_profile_of_stacks_stops_replays(with_stack, randn, replays):
     assert any(event.name.startswith("firesteel_") for event in profile.function_events)
 
 
+@pytest.mark.parametrize("with_stack", [False, True])
+def test_a_profile_treats_the_backward_pass_alike(with_stack, randn, replays):
+    x, w, compiled = randn(8, 16), randn(16, 16).requires_grad_(), strictly(layers)
+    for _ in range(4):
+        torch.autograd.grad(compiled(x, w).sum(), w)
+    replays.clear()
+    with torch.autograd.profiler.profile(with_stack=with_stack, use_kineto=True):
+        gradient = torch.autograd.grad(compiled(x, w).sum(), w)
+    assert_same(gradient, torch.autograd.grad(layers(x, w).sum(), w), **CLOSE)
+    assert len(set(replays)) == (0 if with_stack else 2)
+
+
 def test_weights_that_are_changed_swapped_or_offloaded(randn, replays):
     x, w, compiled = randn(8, 16), torch.nn.Parameter(randn(16, 16), False), strictly(layers)
     kept = []
