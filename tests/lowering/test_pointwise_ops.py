@@ -83,6 +83,18 @@ def test_integer_division_by_zero_raises(device):
         firesteel.compile(torch.floor_divide, strict=True)(torch.arange(5), torch.arange(5))
 
 
+def test_a_gpu_divides_integers_by_zero_without_an_error(device):
+    if device == "cpu":
+        pytest.skip("eager raises on a CPU")
+
+    def masked(a, b):
+        quotients = a // b, a % b, a.fmod(b), a.div(b, rounding_mode="trunc")
+        return [torch.where(b != 0, each, 0) for each in quotients]
+
+    values = torch.arange(-20, 20, device=device)
+    check(masked, values[:, None], values, exact=True)
+
+
 def test_floor_division_floors_the_exact_quotient(device):
     values = torch.arange(-40, 40, dtype=torch.float64, device=device)[:, None]
     widths = torch.tensor([0.1, -0.05, 0.4, 3.0, 0.0], dtype=torch.float64, device=device)

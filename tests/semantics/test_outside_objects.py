@@ -59,7 +59,7 @@ def test_a_reordering_between_calls_is_seen(compile):
     return first, oldest(torch.ones(2))
 
 
-@matches_eager(needs=["guard_key_order", "guard_order_of_copy"])
+@matches_eager(needs=["guard_key_order", *until((2, 6), "guard_order_on_entry")])
 def test_a_copy_has_the_order_of_this_calls_dict(compile):
     step = compile(lambda x, table: (x + 1, table.copy()))
     return [list(step(torch.ones(2), dict.fromkeys(keys, 0))[1]) for keys in ("ab", "ba")]

@@ -188,7 +188,7 @@ def test_a_new_set_is_iterated_in_pythons_order(compile):
     return compile(lambda x, dims: [x * dim for dim in set(dims)])(torch.ones(2), [3, 1, 2])
 
 
-@matches_eager(needs=["order_sets_by_hash", "extend_in_hash_order"])
+@matches_eager(needs=["order_sets_by_hash", "extend_as_by_iterating"])
 def test_a_new_set_is_unpacked_in_pythons_order(compile):
     def step(x, dims):
         first, *others = set(dims)
@@ -197,7 +197,7 @@ def test_a_new_set_is_unpacked_in_pythons_order(compile):
     return compile(step)(torch.ones(2), [3, 1, 2])
 
 
-@matches_eager(needs=["extend_in_hash_order"])
+@matches_eager(needs=["extend_as_by_iterating"])
 def test_a_new_set_is_added_to_a_list_in_pythons_order(compile):
     def double(x):
         return x * 2

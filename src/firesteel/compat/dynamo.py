@@ -43,6 +43,13 @@ def is_exempt_from_guards(source: Any) -> bool:
     return RELEASE >= (2, 9) and sources.is_from_skip_guard_source(source)
 
 
+def owner_and_name(called: Any) -> tuple[Any, str | None]:
+    """Of the variable for a built-in method."""
+    known = vars(called.realize())
+    name = known.get("name") or known.get("method_name")
+    return known.get("obj"), name or getattr(known.get("descriptor"), "__name__", None)
+
+
 def add_guard(
     add: Callable[..., None], test: Callable[[Any], bool], text: str, stack: Any = None
 ) -> None:

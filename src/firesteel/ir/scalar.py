@@ -43,6 +43,9 @@ class CheckError:
     message: str
 
 
+DIVISION_BY_ZERO = CheckError("RuntimeError", "ZeroDivisionError")
+
+
 class Expr(Interned):
     """A lane-wise op, `where`, a structured op, or one of these:
 

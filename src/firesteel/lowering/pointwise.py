@@ -10,7 +10,17 @@ import torch
 from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Poly
 from firesteel.ir.memory import View
-from firesteel.ir.scalar import FALSE, MATH, CheckError, Expr, apply, cast, check, const, where
+from firesteel.ir.scalar import (
+    DIVISION_BY_ZERO,
+    FALSE,
+    MATH,
+    Expr,
+    apply,
+    cast,
+    check,
+    const,
+    where,
+)
 from firesteel.lowering.builder import Unsupported
 from firesteel.lowering.rules import Rules
 from firesteel.lowering.space import Site, widen
@@ -60,7 +70,7 @@ def _rounding(op: str) -> Formula:
 def _nonzero(divisor: Expr) -> Expr:
     if divisor.op == "const" and divisor.number:
         return divisor
-    return check(divisor, divisor.ne(0), CheckError("RuntimeError", "ZeroDivisionError"))
+    return check(divisor, divisor.ne(0), DIVISION_BY_ZERO)
 
 
 def _differ_in_sign(rest: Expr, divisor: Expr) -> Expr:

@@ -18,8 +18,6 @@ from torch._dynamo.utils import specialize_symnode
 from torch._dynamo.variables import (
     BuiltinVariable,
     ConstantVariable,
-    FrozensetVariable,
-    SetVariable,
     SymNodeVariable,
     TensorVariable,
     UserDefinedObjectVariable,
@@ -153,30 +151,6 @@ def _equals(tx: Any, item: Any, constant: Any) -> bool:
         reason = "`in` compares a constant with an item whose value is known only at run time."
         unimplemented("Data-dependent search", reason)
     return bool(answer.as_python_constant())
-
-
-def order_sets_by_hash(original: Original, iterated: Any, tx: Any) -> Any:
-    _order_if_set(iterated, tx)
-    return original(iterated, tx)
-
-
-def extend_in_hash_order(
-    original: Original, receiver: Any, tx: Any, *call: Any, **named: Any
-) -> Any:
-    match call:
-        case ("extend", [items], _) | ([items], _):
-            _order_if_set(items.realize(), tx)
-    return original(receiver, tx, *call, **named)
-
-
-def _order_if_set(variable: Any, tx: Any) -> None:
-    """An outside set already has Python's order."""
-    if type(variable) in (SetVariable, FrozensetVariable):
-        items = variable.items
-        is_rebuilt = variable.source is None or tx.output.side_effects.is_modified(variable)
-        if is_rebuilt and all(isinstance(key.vt, ConstantVariable) for key in items):
-            keys = {key.vt.value: key for key in items}
-            variable.items = {keys[value]: items[keys[value]] for value in set(iter(keys))}
 
 
 def infer_fill_type(original: Original, function: Any, tx: Any, args: Any, named: Any) -> Any:

@@ -3,6 +3,7 @@
 import inspect
 import operator
 import re
+from collections import OrderedDict, deque
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -24,7 +25,7 @@ from torch._dynamo.variables.lists import DequeVariable
 
 from firesteel.capture.nodes import example_of, is_in_torch
 from firesteel.capture.observer import traced_line
-from firesteel.compat.dynamo import unimplemented
+from firesteel.compat.dynamo import owner_and_name, unimplemented
 from firesteel.compat.patching import Original
 from firesteel.compat.releases import RELEASE
 from firesteel.ir.origin import Origin
@@ -43,6 +44,7 @@ _FOLLOWED_SETTER = re.compile(r"autocast|grad")
 _UNKNOWN_ATTRIBUTES = (
     "__builtins__ __call__ __class__ __closure__ __get__ __globals__ __kwdefaults__"
 ).split()
+_OWN_STATE = {"__reduce__", "__getstate__", "__getnewargs__", "__getnewargs_ex__", "__slots__"}
 
 
 def at_failing_calls(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -162,27 +164,45 @@ def _break_if_unknown(journal: Journal, owner: Any, name: str) -> None:
 
 
 def at_container_methods(journal: Journal, original: Original, tx: Any, *call: Any) -> Any:
-    method = vars(call[0].realize())
-    owner = method.get("obj")
-    name = method.get("name") or method.get("method_name")
-    name = name or getattr(method.get("descriptor"), "__name__", None)
-    copies_deque = isinstance(owner, DequeVariable) and name in ("copy", "__copy__")
-    if copies_deque or (isinstance(owner, SetVariable) and name == "pop"):
+    called, args, _named = call
+    owner, name = owner_and_name(called)
+    if name in ("copy", "__copy__"):
+        is_mistraced = isinstance(owner, DequeVariable) or _is_of_a_subclass(owner, OrderedDict)
+    elif isinstance(called, UserDefinedClassVariable):
+        name, is_mistraced = called.value.__name__, bool(args) and issubclass(called.value, set)
+    else:
+        is_mistraced = isinstance(owner, SetVariable) and name == "pop"
+    if is_mistraced:
         break_graph(journal, EagerRule.CONTAINER_METHOD, name)
     return original(tx, *call)
 
 
 def at_container_operators(journal: Journal, original: Original, builtin: Any, *call: Any) -> Any:
     _tx, args, _named = call
-    if builtin.fn in (operator.add, operator.mul, *_IN_PLACE):
+    if builtin.fn in (operator.add, operator.mul, operator.or_, *_IN_PLACE):
         first = args[0].realize()
-        is_in_place = builtin.fn in _IN_PLACE
-        is_instance = is_in_place and isinstance(first, UserDefinedObjectVariable)
-        is_subclass = is_instance and issubclass(first.python_type(), dict | list | set)
-        rebinds_set = is_in_place and RELEASE < (2, 9) and isinstance(first, SetVariable)
+        is_subclass = any(_is_of_a_subclass(first, kind) for kind in (dict, list, set))
+        rebinds_set = (
+            builtin.fn in _IN_PLACE and RELEASE < (2, 9) and isinstance(first, SetVariable)
+        )
         if is_subclass or rebinds_set or any(isinstance(each, DequeVariable) for each in args):
             break_graph(journal, EagerRule.CONTAINER_METHOD, builtin.fn)
     return original(builtin, *call)
+
+
+def _is_of_a_subclass(variable: Any, base: type) -> bool:
+    is_instance = isinstance(variable, UserDefinedObjectVariable)
+    return is_instance and base in variable.python_type().__mro__[1:]
+
+
+def at_copies(journal: Journal, original: Original, function: Any, tx: Any, *call: Any) -> Any:
+    """At Dynamo's stand-in for `object.__reduce_ex__`, which `copy` and `deepcopy` come to."""
+    if function.get_code().co_name == "reduce_ex_user_defined_object":
+        kind = call[0][0].python_type()
+        has_own_state = any(vars(each).get(n) for each in kind.__mro__[:-1] for n in _OWN_STATE)
+        if has_own_state or issubclass(kind, dict | list | set | tuple | deque):
+            break_graph(journal, EagerRule.COPIED_OBJECT, kind)
+    return original(function, tx, *call)
 
 
 def at_escaping_generators(

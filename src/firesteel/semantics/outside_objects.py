@@ -64,7 +64,7 @@ def guard_reordering(original: Original, effects: Any, *args: Any, **more: Any) 
             keys = "[*dict.keys({0})]"
             if order != sorted(order):
                 keys = f"[*map({keys}.__getitem__, {order})]"
-            _guard(
+            guard_condition(
                 f"[*__import__('collections').OrderedDict.keys({{0}})] == {keys}", [variable.source]
             )
     return original(effects, *args, **more)
@@ -120,7 +120,7 @@ def guard_empty_dicts_attributes(original: Original, builder: Any, source: Any) 
 def guard_attribute_names(original: Original, attributes: Any) -> Any:
     owner = attributes.item
     if isinstance(owner, UserDefinedObjectVariable) and is_guardable(owner.source):
-        _guard(f"[*vars({{0}})] == {[*vars(owner.value)]}", [owner.source])
+        guard_condition(f"[*vars({{0}})] == {[*vars(owner.value)]}", [owner.source])
     return original(attributes)
 
 
@@ -141,7 +141,7 @@ def guard_deletion(original: Original, *store: Any, **more: Any) -> Any:
         is_slot = isinstance(getattr(type(owner.value), name, None), MemberDescriptorType)
         is_there = hasattr(owner.value, name) if is_slot else name in vars(owner.value)
         condition = f"hasattr({{0}}, {name!r})" if is_slot else f"({name!r} in vars({{0}}))"
-        _guard(f"{condition} is {is_there}", [owner.source])
+        guard_condition(f"{condition} is {is_there}", [owner.source])
         if effects.has_pending_mutation_of_attr(owner, name):
             is_there = type(effects.load_attr(owner, name, deleted_ok=True)) is not DeletedVariable
         if not is_there:
@@ -176,10 +176,10 @@ def is_guardable(source: Any) -> bool:
 
 def guard_apart(sources: Sequence[Any]) -> None:
     ids = ", ".join(f"id({{{place}}})" for place in range(len(sources)))
-    _guard(f"len({{{{{ids}}}}}) == {len(sources)}", sources)
+    guard_condition(f"len({{{{{ids}}}}}) == {len(sources)}", sources)
 
 
-def _guard(condition: str, sources: Sequence[Any]) -> None:
+def guard_condition(condition: str, sources: Sequence[Any]) -> None:
     """`condition` is Python, with a field for each source. It is checked after all other guards."""
     install_guard(sources[0].make_guard(partial(PYTHON_CONDITION, text=condition, sources=sources)))
 

@@ -43,6 +43,7 @@ class EagerRule(Enum):
     LEGACY_CONSTRUCTOR = BREAK, "Traced, this constructor does not convert arrays and tensors"
     RESIZED_OUT = BREAK, "Traced, this function does not resize its out= argument"
     CONTAINER_METHOD = BREAK, "Traced, this operation on a container does something else"
+    COPIED_OBJECT = BREAK, "Traced, the copy of this object lacks a part of it"
     CLASS_ATTRIBUTE = BREAK, "Instances and subclasses must see a class's new attribute"
     FUNCTION_ATTRIBUTE = BREAK, "Traced, an inner function does not have this attribute"
     ESCAPING_GENERATOR = BREAK, "A generator that outlives the graph must not be run ahead"

@@ -12,7 +12,17 @@ from firesteel.ir.dtypes import DType
 from firesteel.ir.index import Atom, Index, Poly, bounds, from_terms, hint, sorted_terms, terms_of
 from firesteel.ir.memory import Buffer
 from firesteel.ir.program import Store
-from firesteel.ir.scalar import FALSE, TRUE, Expr, cast, replaced, under, values_in, walk
+from firesteel.ir.scalar import (
+    DIVISION_BY_ZERO,
+    FALSE,
+    TRUE,
+    Expr,
+    cast,
+    replaced,
+    under,
+    values_in,
+    walk,
+)
 from firesteel.targets.cuda.geometry import WIDEST_ACCESS
 from firesteel.targets.cuda.operations import (
     C_TYPE,
@@ -152,6 +162,8 @@ class Body:
                 text = f"{self.index(index)} >= 0"
             case "load":
                 return self._load(node, index, args)
+            case "check" if node.attr == DIVISION_BY_ZERO:  # On a GPU, eager mode gives any value.
+                text = args[0]
             case "check":
                 message = node.attr.message.replace("{value} ", "").replace("{value}", "")
                 self.line(f"if (!{args[1]}) fail({json.dumps(message)});")
