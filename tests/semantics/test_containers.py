@@ -56,7 +56,7 @@ def test_a_dict_is_read_with_the_keys_that_it_has_now(name):
     compare(reading(read), needs=needs)
 
 
-@matches_eager(needs=between((2, 7), (2, 13), "guard_keys_at_builtins"))
+@matches_eager(needs=between((2, 11), (2, 13), "guard_keys_at_builtins"))
 def test_a_dicts_text_has_the_keys_that_it_has_now(compile):
     step = compile(lambda x, table: (x + 1, repr(table)))
     return [step(torch.ones(2), dict.fromkeys(each)) for each in CONTENTS]

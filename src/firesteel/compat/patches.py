@@ -229,7 +229,7 @@ PATCHES = (
           since=(2, 13)),
     Patch(Scope.CAPTURE, "semantics.containers:guard_keys_at_builtins",
           f"{_VARIABLES}BuiltinVariable.call_function{_CALL}",
-          "The same, for | and repr.", since=(2, 7)),
+          "The same, for | and repr.", since=(2, 11)),
     Patch(Scope.CAPTURE, "semantics.containers:guard_order_on_entry",
           f"{_BUILDER}._wrap(self, value)",
           "A view of keys, and in torch 2.6 a dict, keeps the order that it was traced with."),
@@ -292,7 +292,7 @@ PATCHES = (
           "A method of a new context manager, and its like, work on a copy of their closure. "
           "Nothing checks that two functions still share a cell."),
     Patch(Scope.CAPTURE, "semantics.closures:guard_written_cells",
-          _WRITE_BACK,
+          "torch._dynamo.output_graph:OutputGraph.handle_aliases_for_stolen_lists(self, tx, ...)",
           "A write to a nonlocal reaches the functions that shared it when it was traced."),
     Patch(Scope.CAPTURE, "semantics.random_numbers:leave_generator_opaque",
           "torch._dynamo.variables.misc:RandomVariable.is_supported_random_obj(val)",

@@ -43,20 +43,20 @@ def reach_closure(original: Original, function: Any, tx: Any, *call: Any) -> Any
     return original(function, tx, *call)
 
 
-def guard_written_cells(original: Original, effects: Any, *args: Any, **more: Any) -> Any:
-    output, written = effects.output_graph_weakref(), effects.store_attr_mutations
-    by_name = _paths_to_cells(output)
-    while by_name:  # They are used up, since Dynamo generates its code twice.
-        name, paths = by_name.popitem()
+def guard_written_cells(original: Original, output: Any, *args: Any) -> Any:
+    """`original` is called once tracing has ended, for the instructions that precede the graph."""
+    effects, tx, checks = output.side_effects, output.root_tx, []
+    for name, paths in _paths_to_cells(output).items():
         own, variables = LocalCellSource(name), [*map(effects.id_to_variable.get, paths)]
-        if not any(each in variables or each.source == own for each in written):
+        if not any(e in variables or e.source == own for e in effects.store_attr_mutations):
             continue
         if len(paths) > 1:
             guard_apart([*paths.values()])
-        if name in output.root_tx.f_code.co_freevars:
+        if name in tx.f_code.co_freevars:
             for cell_id, path in paths.items():
-                _expect_at_start(output, own, path, _is_own(cell_id, output))
-    return original(effects, *args, **more)
+                checks += _check_of_sharing(tx, own, path, _is_own(cell_id, output))
+    instructions, sources = original(output, *args)
+    return [*checks, *instructions], sources
 
 
 @uncompiled
@@ -79,14 +79,14 @@ def _guard_sharing(function: Any, source: Any, output: Any) -> None:
             _guard_same(AttrSource(path, "cell_contents"), contents)
 
 
-def _expect_at_start(output: Any, own: Any, other: Any, is_shared: bool) -> None:
+def _check_of_sharing(tx: Any, own: Any, other: Any, is_shared: bool) -> list[Any]:
     """No guard can do this: it is given what the frame's own cells hold, and not the cells."""
-    code = PyCodegen(output.root_tx)
+    code = PyCodegen(tx)
     code.add_push_null(lambda: code.load_import_from(__name__, "expect_sharing"))
     code.foreach([own, other, ConstantVariable.create(is_shared)])
     code.call_function(3, False)
     code.pop_top()
-    output.add_output_instructions(code.get_instructions())  # The graph's call is added later.
+    return code.get_instructions()
 
 
 def _paths_to_cells(output: Any) -> dict[str, dict[int, Any]]:

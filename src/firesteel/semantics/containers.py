@@ -24,7 +24,7 @@ from firesteel.compat.patching import Original
 from firesteel.compat.releases import RELEASE
 from firesteel.semantics.outside_objects import guard_condition, guard_order_of, is_guardable
 
-_KEYS_VIEW: type = type({}.keys())
+_KEYS_VIEW: Any = type({}.keys())
 
 
 def guard_keys_at_methods(original: Original, tx: Any, called: Any, args: Any, named: Any) -> Any:
@@ -56,7 +56,7 @@ def guard_order_on_entry(original: Original, builder: Any, value: Any) -> Any:
 def _guard_keys(*variables: Any) -> None:
     for variable in (each.realize() for each in variables if each is not None):
         mapping = vars(variable).get("_base_vt", variable)  # of a subclass
-        if RELEASE >= (2, 7) and _is_dict(mapping):
+        if _is_dict(mapping):
             mapping.install_dict_keys_match_guard()
 
 
