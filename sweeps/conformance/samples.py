@@ -30,6 +30,8 @@ _LEFT_OUT = {
     # The gradient at NaN depends on whether the element falls in a vector or in the tail.
     r"hardtanh|relu6|hardswish|shrink": _SPECIAL.isnan(),
 }
+# For an integer divisor of zero, a GPU gives any value. A CPU refuses those samples.
+_DIVISIONS = r"div|mod|remainder"
 
 # Random ops are wrapped to seed themselves, which no graph can hold. We seed each run instead.
 database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
@@ -88,6 +90,9 @@ def chosen_samples(entry: Any, name: str, device: str, most: int | None) -> list
                 sample.args[0].detach().nan_to_num_(1, 2, -2)
         try:
             Reference(*as_function(entry, [sample]))
+            if kind != "cpu" and not dtype.is_floating_point and re.search(_DIVISIONS, entry.name):
+                function, inputs = as_function(entry, [sample])
+                function(*(each.cpu() for each in inputs))
         except Exception:
             continue
         chosen.append(sample)
