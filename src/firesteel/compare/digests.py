@@ -24,11 +24,12 @@ class Shelf:
 
     def keep(self, sample: torch.Tensor) -> torch.Tensor:
         key, count = (sample.device, sample.dtype), len(sample)
-        if key not in self._free or len(self._free[key]) < count:
+        free = self._free.pop(key, None)  # so that no other thread gets the same place
+        if free is None or len(free) < count:
             with torch.inference_mode(False):  # or no later call outside that mode could write
-                self._free[key] = sample.new_empty(max(count, _SHELF_ELEMENTS))
-        kept, self._free[key] = self._free[key][:count], self._free[key][count:]
-        return kept.copy_(sample)
+                free = sample.new_empty(max(count, _SHELF_ELEMENTS))
+        self._free[key] = free[count:]
+        return free[:count].copy_(sample)
 
 
 def digest(

@@ -35,10 +35,10 @@ class Depth(Enum):
 class Snapshots:
     """Of one compiled module or function."""
 
+    shelf: Shelf
     depth: Depth = Depth.THOROUGH
     _is_large: bool = False
     _weights: dict[str, Any] = field(default_factory=dict)  # weakly, as a thorough walk found them
-    _shelf: Shelf = field(default_factory=Shelf)
 
     def for_a_call(self, is_thorough: bool, is_short: bool) -> "Snapshots":
         timed = Depth.BARE if is_short and self._is_large else Depth.LIGHT
@@ -63,7 +63,7 @@ class Snapshots:
 
     def of_tensors(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> Values:
         few = None if self.depth is Depth.THOROUGH else _FEW_ELEMENTS
-        keep, weight = self._shelf.keep, torch.nn.Parameter
+        keep, weight = self.shelf.keep, torch.nn.Parameter
         return {
             path: digest(each, _OF_A_WEIGHT if isinstance(each, weight) else few, keep)
             for path, each in tensors

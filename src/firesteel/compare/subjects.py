@@ -11,6 +11,7 @@ import torch
 from firesteel.capture.decorators import function_behind
 from firesteel.capture.nodes import is_in_torch
 from firesteel.compare.backward import Backward
+from firesteel.compare.digests import Shelf
 from firesteel.compare.observations import Function
 from firesteel.compare.snapshots import Snapshots
 
@@ -24,7 +25,7 @@ class Subject:
     function: Function
     instance: int
     weights: int  # its elements
-    snapshots: Snapshots = field(default_factory=Snapshots)
+    snapshots: Snapshots
     backward: Backward | None = None  # of its last call
     count: int = 0  # of its calls
     in_a_row: int = 0
@@ -40,6 +41,7 @@ class Subjects:
     def __init__(self) -> None:
         self._known: dict[tuple[Function, int | None], Subject] = {}
         self._last: Subject | None = None
+        self._shelf = Shelf()  # for all, since a model may have hundreds of compiled blocks
 
     def of(self, called: Callable[..., Any], caller: tuple[str, int]) -> Subject:
         """`caller` is the line that compiles it, which stands in for a layer of torch's own."""
@@ -55,7 +57,7 @@ class Subjects:
             instance = sum(each.function == function for each in self._known.values())
             weights = [] if module is None else list(module.parameters())
             count = sum(w.numel() for w in weights if not torch.nn.parameter.is_lazy(w))
-            self._known[key] = Subject(function, instance, count)
+            self._known[key] = Subject(function, instance, count, Snapshots(self._shelf))
         return self._known[key]
 
     def count_call(self, subject: Subject) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.exc import raise_observed_exception
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, TypeSource
-from torch._dynamo.variables import UserMethodVariable
+from torch._dynamo.variables import SetVariable, UserMethodVariable
 from torch._dynamo.variables.builder import VariableBuilder
 
 from firesteel.capture.nodes import is_in_torch
@@ -18,7 +18,7 @@ from firesteel.compat.patching import Original
 from firesteel.compat.releases import RELEASE
 from firesteel.reporting.journal import Journal
 from firesteel.semantics.graph_breaks import break_graph
-from firesteel.semantics.outside_objects import is_guardable
+from firesteel.semantics.outside_objects import guard_order_of, is_guardable
 from firesteel.semantics.rules import EagerRule
 
 
@@ -84,6 +84,12 @@ def _holds_tensor(value: Any) -> bool:
     if issubclass(type(value), tuple):
         return any(map(_holds_tensor, value))
     return issubclass(type(value), torch.Tensor)
+
+
+def guard_order_of_copy(original: Original, mapping: Any, tx: Any, name: str, *call: Any) -> Any:
+    if name == "copy" and not isinstance(mapping, SetVariable):
+        guard_order_of(mapping)
+    return original(mapping, tx, name, *call)
 
 
 def raise_for_missing_name(original: Original, module: Any, tx: Any, name: str) -> Any:
