@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from firesteel.compat.releases import RELEASE
-from tests.programs import between, compare, matches_eager
+from tests.programs import between, compare, matches_eager, until
 
 # The first, then with another key, another order, one more key, and none.
 CONTENTS = {"a": 1, "b": 2}, {"a": 1, "d": 2}, {"b": 2, "a": 1}, {"a": 1, "b": 2, "c": 3}, {}
@@ -47,6 +47,7 @@ READERS = {
         between((2, 11), (2, 11), "guard_keys_at_builtins"),
     ),
     "zip": (lambda table: list(zip(table, "xy", strict=False)), []),
+    "reversed": (lambda table: list(reversed(table)), until((2, 6), "guard_order_on_entry")),
 }
 
 

@@ -59,10 +59,17 @@ def test_a_reordering_between_calls_is_seen(compile):
     return first, oldest(torch.ones(2))
 
 
-@matches_eager(needs=["guard_key_order", *until((2, 6), "guard_order_on_entry")])
+@matches_eager(needs=["guard_key_order"])
 def test_a_copy_has_the_order_of_this_calls_dict(compile):
     step = compile(lambda x, table: (x + 1, table.copy()))
     return [list(step(torch.ones(2), dict.fromkeys(keys, 0))[1]) for keys in ("ab", "ba")]
+
+
+@matches_eager(needs=["guard_order_of_copy"])
+def test_a_copy_has_the_order_of_this_modules_layers(compile):
+    step = compile(lambda x, model: (x + 1, list(model._modules.copy())))
+    layers = ({key: torch.nn.Identity() for key in keys} for keys in ("ab", "ba"))
+    return [step(torch.ones(2), torch.nn.ModuleDict(each)) for each in layers]
 
 
 @matches_eager(needs=until((2, 15), "guard_constant_dict"))

@@ -181,10 +181,10 @@ def at_container_operators(journal: Journal, original: Original, builtin: Any, *
     _tx, args, _named = call
     if builtin.fn in (operator.add, operator.mul, operator.or_, *_IN_PLACE):
         first = args[0].realize()
-        is_subclass = any(_is_of_a_subclass(first, kind) for kind in (dict, list, set))
-        rebinds_set = (
-            builtin.fn in _IN_PLACE and RELEASE < (2, 9) and isinstance(first, SetVariable)
-        )
+        is_instance = isinstance(first, UserDefinedObjectVariable)
+        is_subclass = is_instance and issubclass(first.python_type(), dict | list | set)
+        is_in_place = builtin.fn in _IN_PLACE
+        rebinds_set = is_in_place and RELEASE < (2, 9) and isinstance(first, SetVariable)
         if is_subclass or rebinds_set or any(isinstance(each, DequeVariable) for each in args):
             break_graph(journal, EagerRule.CONTAINER_METHOD, builtin.fn)
     return original(builtin, *call)
